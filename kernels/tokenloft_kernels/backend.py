@@ -1,0 +1,160 @@
+"""The kernel interface. Activations are [rows, width] tensors whose rows may be strided, so column slices work."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenloft_kernels.plan import Plan
+
+Forward = Callable[[Tensor], Tensor]
+
+
+class Activation(IntEnum):
+    SILU = 0
+    GELU = 1
+    GELU_TANH = 2
+    RELU = 3
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer or an embedding table, in the layout of the back end that packed it."""
+
+    weight: Tensor
+    bias: Tensor | None
+    outputs: int
+    inputs: int
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    weight: Tensor  # [adapter slots, size]; row 0 is the base model's
+    bias: Tensor | None  # the same shape
+    epsilon: float
+    centered: bool  # LayerNorm if true, else RMSNorm
+
+
+@dataclass(frozen=True)
+class Rotary:
+    cos: Tensor  # [positions, rotated features / 2], float32
+    sin: Tensor
+    interleaved: bool = False  # pairs are neighbours, rather than half the rotated features apart
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int | None = None  # a token sees this many, itself included
+    causal: bool = True
+
+
+class KVCache(NamedTuple):
+    """One layer's pages, in the back end's own layout. A page that was never written may hold anything."""
+
+    keys: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class Lora:
+    """One adapter's change to one linear layer: out = (out + x @ down.T @ up.T) * gain + shift."""
+
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank], with the adapter's scaling folded in
+    gain: Tensor | None = None  # [outputs]
+    shift: Tensor | None = None  # [outputs]
+
+
+class LoraSlots(ABC):
+    """Room for one linear layer's part of several adapters. Slot 0 stays empty."""
+
+    @abstractmethod
+    def load(self, slot: int, lora: Lora | None) -> None:
+        """Replaces all that the slot held."""
+
+
+class Truncation(NamedTuple):
+    """How each row of logits becomes a distribution. The arrays are [rows], on the host."""
+
+    temperature: NDArray[np.float32]  # 0 keeps only the first best token
+    top_k: NDArray[np.int32]  # 0 is off
+    top_p: NDArray[np.float32]  # 1 is off
+    min_p: NDArray[np.float32]  # 0 is off
+
+
+class Backend(ABC):
+    name: ClassVar[str]
+    device: torch.device
+    dtype: torch.dtype  # of activations
+    page_size: int
+
+    @abstractmethod
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """Takes a host [outputs, inputs] weight, of any float type."""
+
+    @abstractmethod
+    def allocate_cache(self, pages: int, spec: AttentionSpec) -> KVCache: ...
+
+    @abstractmethod
+    def cache_bytes_per_token(self, spec: AttentionSpec) -> int: ...
+
+    @abstractmethod
+    def allocate_lora(self, slots: int, max_rank: int, inputs: int, outputs: int) -> LoraSlots: ...
+
+    @abstractmethod
+    def lookup(self, table: Matrix, ids: Tensor, rows: int) -> Tensor:
+        """The table's rows at the first `rows` of the int32 `ids`."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
+
+    @abstractmethod
+    def add_lora(self, x: Tensor, out: Tensor, held: LoraSlots, slots: Tensor) -> None:
+        """Changes each row of `out` by the adapter in its slot. Fastest when equal slots are adjacent."""
+
+    @abstractmethod
+    def norm(self, x: Tensor, spec: NormSpec, slots: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        """Normalizes each run of `size` features: the whole row, or each head. `out` may be `x`."""
+
+    @abstractmethod
+    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        """When gated, x is [gate | up] and the result is half as wide."""
+
+    @abstractmethod
+    def rotate(self, x: Tensor, head_size: int, rotary: Rotary, plan: Plan) -> None:
+        """Rotates the leading features of every head, in place."""
+
+    @abstractmethod
+    def attend(self, qkv: Tensor, cache: KVCache, spec: AttentionSpec, plan: Plan) -> Tensor:
+        """Stores this step's keys and values, then attends over each sequence's pages. qkv is [q | k | v]."""
+
+    @abstractmethod
+    def weigh(self, logits: Tensor, truncation: Truncation) -> Tensor:
+        """Float32 logits to unnormalized probabilities, cut by top-k, top-p and min-p in that order.
+
+        Tokens that tie with the last one kept are kept. May overwrite `logits`.
+        """
+
+    @abstractmethod
+    def draw(self, weights: Tensor, uniforms: NDArray[np.float64]) -> list[int]:
+        """The token at each row's uniform quantile, or -1 for a row with no positive, finite total."""
+
+    def capture(self, forward: Forward, width: int, plan: Plan) -> Forward:
+        """Returns a faster equivalent of `forward`, which maps [plan.tokens, width] to rows through this interface only.
+
+        The result may be overwritten by the next call.
+        """
+        return forward

@@ -1,0 +1,190 @@
+"""The kernel interface on the CPU. Each operation is a call in a Program, run at once or recorded for replay."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenloft_kernels.backend import (
+    Activation,
+    AttentionSpec,
+    Backend,
+    Forward,
+    KVCache,
+    LoraSlots,
+    Matrix,
+    NormSpec,
+    Rotary,
+    Truncation,
+)
+from tokenloft_kernels.cpu import attention, elementwise, lora, matmul, sampling
+from tokenloft_kernels.cpu.cores import usable_cores
+from tokenloft_kernels.cpu.memory import BufferPool, activations, untouched
+from tokenloft_kernels.cpu.program import Argument, Program
+from tokenloft_kernels.plan import Plan
+
+_SPREAD, _EACH_ROW, _FEW_ROWS = 0, 1, 8  # rows worth a thread's while: see Program.append
+_NO_WINDOW = 1 << 40
+_BASE_SLOT = torch.zeros(1, dtype=torch.int32).expand(2)  # stride 0: every row reads the same 0
+
+
+@dataclass
+class _Recording:
+    program: Program = field(default_factory=Program)
+    pool: BufferPool = field(default_factory=BufferPool)
+
+
+class CpuBackend(Backend):
+    """Computes in float32 whatever the dtype, which only says how weights and the KV cache are stored.
+
+    Weights keep the checkpoint's precision, unless a 16-bit dtype asks for less. The cache is float16, unless the dtype
+    is float32.
+    """
+
+    name = "cpu"
+    device = torch.device("cpu")
+    dtype = torch.float32
+    page_size = attention.PAGE_SIZE
+
+    def __init__(self, storage: torch.dtype | None = None, threads: int | None = None) -> None:
+        self.threads = threads or usable_cores()
+        self._storage = storage
+        self._cache_dtype = torch.float32 if storage == torch.float32 else torch.float16
+        self._zeros: dict[int, Tensor] = {}
+        self._local = threading.local()
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        if self._storage in (torch.bfloat16, torch.float16):
+            weight = weight.to(self._storage)
+        elif weight.dtype not in (torch.bfloat16, torch.float16):
+            weight = weight.float()
+        panels = matmul.to_panels(weight)
+        if bias is not None:
+            bias = torch.nn.functional.pad(bias.float(), (0, matmul.PANEL))
+        return Matrix(untouched(tuple(panels.shape), weight.dtype).copy_(panels), bias, *weight.shape)
+
+    def allocate_cache(self, pages: int, spec: AttentionSpec) -> KVCache:
+        if spec.head_size > attention.MAX_HEAD_SIZE:
+            raise ValueError(f"The CPU kernels take heads of up to {attention.MAX_HEAD_SIZE}, not {spec.head_size}.")
+        keys, values = (
+            untouched((pages, spec.kv_heads, size * self.page_size), self._cache_dtype) for size in _cached_sizes(spec)
+        )
+        return KVCache(keys, values)
+
+    def cache_bytes_per_token(self, spec: AttentionSpec) -> int:
+        return spec.kv_heads * sum(_cached_sizes(spec)) * self._cache_dtype.itemsize
+
+    def allocate_lora(self, slots: int, max_rank: int, inputs: int, outputs: int) -> LoraSlots:
+        return lora.PanelLoraSlots(slots, max_rank, inputs, outputs)
+
+    def lookup(self, table: Matrix, ids: Tensor, rows: int) -> Tensor:
+        out = self._output(rows, table.inputs)
+        self._call(matmul.lookup, rows, _EACH_ROW, ids, table.weight, out, table.inputs)
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        x, out = _checked(x, matrix.inputs), self._output(len(x), matrix.outputs)
+        bias = self._no_bias(matrix.outputs + matmul.PANEL) if matrix.bias is None else matrix.bias
+        self._call(matmul.linear, len(x), _SPREAD, x, matrix.weight, bias, out, matrix.inputs, matrix.outputs)
+        return out
+
+    def add_lora(self, x: Tensor, out: Tensor, held: LoraSlots, slots: Tensor) -> None:
+        assert isinstance(held, lora.PanelLoraSlots)
+        weights = held.shapes, held.down, held.up, held.affine
+        x = _checked(x, held.inputs)
+        self._call(lora.add_lora, len(x), _EACH_ROW, x, slots, *weights, out, held.inputs, held.outputs)
+
+    def norm(self, x: Tensor, spec: NormSpec, slots: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        x, (rows, width), size = _checked(x), x.shape, spec.weight.shape[1]
+        out = self._output(rows, width) if out is None else out
+        bias = self._no_bias(size) if spec.bias is None else spec.bias
+        slots = _BASE_SLOT if slots is None else slots
+        options = width, size, float(spec.epsilon), spec.centered
+        self._call(elementwise.norm, rows, _FEW_ROWS, x, spec.weight, bias, slots, out, *options)
+        return out
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        rows, width = x.shape
+        out = self._output(rows, width)
+        self._call(elementwise.add, rows, _FEW_ROWS, _checked(x), _checked(y, width), out, width)
+        return out
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        width = x.shape[1] // 2 if gated else x.shape[1]
+        out = self._output(len(x), width)
+        self._call(elementwise.activate, len(x), _EACH_ROW, _checked(x), out, width, activation, gated)
+        return out
+
+    def rotate(self, x: Tensor, head_size: int, rotary: Rotary, plan: Plan) -> None:
+        options = x.shape[1], head_size, rotary.cos.shape[1], rotary.interleaved
+        self._call(elementwise.rotate, len(x), _FEW_ROWS, x, plan.positions, rotary.cos, rotary.sin, *options)
+
+    def attend(self, qkv: Tensor, cache: KVCache, spec: AttentionSpec, plan: Plan) -> Tensor:
+        rows, width = len(qkv), spec.heads * spec.head_size
+        qkv, out = _checked(qkv, width + 2 * spec.kv_heads * spec.head_size), self._output(rows, width)
+        new = qkv[:, width:]
+        self._call(
+            attention.store_tokens, rows, _FEW_ROWS, new, plan.cache_slots, *cache, spec.kv_heads, spec.head_size
+        )
+        layout = plan.query_starts, plan.context_lengths, plan.page_table
+        heads = spec.kv_heads, spec.heads // spec.kv_heads, spec.head_size
+        options = float(spec.scale), spec.window or _NO_WINDOW, spec.causal
+        self._call(attention.attend, rows, _SPREAD, qkv, *cache, *layout, out, *heads, *options)
+        return out
+
+    def weigh(self, logits: Tensor, truncation: Truncation) -> Tensor:
+        logits = _checked(logits)
+        self._call(sampling.weigh, len(logits), _EACH_ROW, logits, *truncation, logits.shape[1])
+        return logits
+
+    def draw(self, weights: Tensor, uniforms: NDArray[np.float64]) -> list[int]:
+        tokens = np.empty(len(weights), np.int64)
+        self._call(sampling.draw, len(weights), _EACH_ROW, _checked(weights), uniforms, tokens, weights.shape[1])
+        return [int(token) for token in tokens]
+
+    def capture(self, forward: Forward, width: int, plan: Plan) -> Forward:
+        self._local.recording = recording = _Recording()
+        try:
+            source = self._output(plan.max_tokens, width)
+            inputs, outputs = source.numpy(), forward(source).numpy()
+        finally:
+            self._local.recording = None
+
+        def replay(x: Tensor) -> Tensor:
+            inputs[: len(x)] = x.numpy()
+            recording.program.run(len(x), self.threads)
+            return torch.from_numpy(outputs[: len(x)])
+
+        return replay
+
+    def _output(self, rows: int, width: int) -> Tensor:
+        recording: _Recording | None = getattr(self._local, "recording", None)
+        return recording.pool.take(rows, width) if recording else activations(rows, width)
+
+    def _call(self, kernel: Callable[..., None], rows: int, rows_per_part: int, *arguments: Argument) -> None:
+        recording: _Recording | None = getattr(self._local, "recording", None)
+        program = recording.program if recording else Program()
+        program.append(kernel, rows_per_part, *arguments)
+        if not recording:
+            program.run(rows, 1 if rows <= rows_per_part else self.threads)
+
+    def _no_bias(self, size: int) -> Tensor:
+        if size not in self._zeros:
+            self._zeros[size] = torch.zeros(size).expand(2, size)  # stride 0: the same for every adapter slot
+        return self._zeros[size]
+
+
+def _cached_sizes(spec: AttentionSpec) -> tuple[int, int]:
+    """The floats that one head's key and value take. Values are padded to whole panels."""
+    return spec.head_size, -(-spec.head_size // matmul.PANEL) * matmul.PANEL
+
+
+def _checked(x: Tensor, width: int | None = None) -> Tensor:
+    """Kernels trust their pointers, and a model from outside the project may hand over any tensor."""
+    if x.ndim != 2 or (width is not None and x.shape[1] != width):
+        raise ValueError(f"Expected a [rows, {width or 'width'}] tensor, not {list(x.shape)}.")
+    return x if x.dtype == torch.float32 and x.stride(1) == 1 else x.float().contiguous()

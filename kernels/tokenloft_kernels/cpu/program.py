@@ -1,0 +1,111 @@
+"""A list of kernel calls that all cores run together, in one native call that does not hold the GIL.
+
+Each call is cut into parts, which threads claim from a shared counter. The next call starts when all parts are done,
+not when all threads have arrived, so a thread that loses its core between two parts holds nobody up.
+"""
+
+import ctypes
+import logging
+import struct
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenloft_kernels.cpu.native import c_function, entry_point
+from tokenloft_kernels.cpu.simd import (
+    PointerType,
+    atomic_advance,
+    atomic_increment,
+    atomic_read,
+    call_address,
+    yield_core,
+)
+
+logger = logging.getLogger(__name__)
+
+Argument = Tensor | np.ndarray | int | float
+_PARTS_PER_THREAD = 4
+_SPINS_BEFORE_YIELD = 20_000
+_WORDS = PointerType("int64")
+
+
+class Program:
+    """Holds addresses, not tensors: the caller keeps every argument alive for as long as it runs the program."""
+
+    def __init__(self) -> None:
+        self._packed: list[Any] = []
+        self._calls: list[tuple[int, int, int]] = []
+        self._table = np.empty((0, 3), np.int64)
+
+    def append(self, kernel: Callable[..., None], rows_per_part: int, *arguments: Argument) -> None:
+        """`rows_per_part` is the least work worth a thread's while; 0 spreads even one row over all threads."""
+        kinds, fields = zip(*map(_pack, arguments), strict=True)
+        packed = ctypes.create_string_buffer(b"".join(fields))
+        self._packed.append(packed)
+        self._calls.append((entry_point(kernel, kinds).address, ctypes.addressof(packed), rows_per_part))
+
+    def run(self, rows: int, threads: int) -> None:
+        if len(self._table) != len(self._calls):
+            self._table = np.array(self._calls, np.int64)
+        counters = np.zeros((2, 16), np.int64)  # a cache line apart
+        max_parts = threads * _PARTS_PER_THREAD if threads > 1 else 1
+        arguments = (self._table, len(self._table), counters, rows, max_parts)
+        _thread_team()(b"".join(_pack(argument)[1] for argument in arguments), threads)
+
+
+def _pack(argument: Argument) -> tuple[Any, bytes]:
+    """An argument's Numba type, and its bytes as a kernel's entry point reads them."""
+    if isinstance(argument, Tensor):
+        return _pointer_to(argument.dtype), struct.pack("Qq", argument.data_ptr(), argument.stride(0))
+    if isinstance(argument, np.ndarray):
+        stride = argument.strides[0] // argument.itemsize
+        return _pointer_to(argument.dtype), struct.pack("Qq", argument.ctypes.data, stride)
+    if isinstance(argument, float):
+        return numba.float64, struct.pack("d", argument)
+    return numba.int64, struct.pack("q", argument)
+
+
+@cache
+def _pointer_to(dtype: torch.dtype | np.dtype[Any]) -> PointerType:
+    return PointerType(str(dtype).removeprefix("torch."))
+
+
+def _work(job: Any) -> None:
+    calls, count, counters, rows, max_parts = job[0]
+    claimed, done = counters, counters + counters.stride  # both count parts from the start of the program
+    end = 0
+    for index in range(count):
+        call = calls + index * calls.stride
+        function, arguments, rows_per_part = call[0], call[1], call[2]
+        parts = min(max_parts, (rows + rows_per_part - 1) // rows_per_part) if rows_per_part else max_parts
+        start, end = end, end + parts
+        part = atomic_read(claimed)
+        while part < end:
+            if atomic_advance(claimed, part):
+                call_address(function, arguments, rows, part - start, parts)
+                atomic_increment(done)
+            part = atomic_read(claimed)
+        spins = 0
+        while atomic_read(done) < end:
+            spins += 1
+            if spins > _SPINS_BEFORE_YIELD:
+                yield_core()
+
+
+@cache
+def _thread_team() -> Callable[[bytes, int], None]:
+    """Runs `_work` on torch's own OpenMP threads: a second pool would spin against the first."""
+    job = numba.types.Tuple((_WORDS, numba.int64, _WORDS, numba.int64, numba.int64))
+    work = c_function(_work, numba.types.CPointer(job))
+    for library in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
+        if parallel := getattr(ctypes.CDLL(str(library)), "GOMP_parallel", None):
+            parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint], None
+            return lambda packed, threads: parallel(work.address, packed, threads, 0)
+    logger.warning("This build of torch has no OpenMP, so the CPU kernels use one core.")
+    return lambda packed, _: ctypes.CFUNCTYPE(None, ctypes.c_char_p)(work.address)(packed)

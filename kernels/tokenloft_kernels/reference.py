@@ -1,0 +1,156 @@
+"""Every operation in plain PyTorch: the definition that the other back ends are tested against."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from tokenloft_kernels.backend import (
+    Activation,
+    AttentionSpec,
+    Backend,
+    KVCache,
+    Lora,
+    LoraSlots,
+    Matrix,
+    NormSpec,
+    Rotary,
+    Truncation,
+)
+from tokenloft_kernels.plan import Plan
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.SILU: functional.silu,
+    Activation.GELU: functional.gelu,
+    Activation.GELU_TANH: partial(functional.gelu, approximate="tanh"),
+    Activation.RELU: functional.relu,
+}
+
+
+class DenseLoraSlots(LoraSlots):
+    """Stacked tensors in which an empty slot, and the unused ranks of a full one, change nothing."""
+
+    def __init__(self, slots: int, max_rank: int, inputs: int, outputs: int, device: torch.device, dtype: torch.dtype):
+        zeros = partial(torch.zeros, device=device, dtype=dtype)
+        self.down, self.up = zeros(slots, max_rank, inputs), zeros(slots, outputs, max_rank)
+        self.gain, self.shift = zeros(slots, outputs) + 1, zeros(slots, outputs)
+
+    def load(self, slot: int, lora: Lora | None) -> None:
+        self.down[slot], self.up[slot], self.gain[slot], self.shift[slot] = 0, 0, 1, 0
+        if lora is None:
+            return
+        rank = len(lora.down)
+        self.down[slot, :rank], self.up[slot, :, :rank] = lora.down, lora.up
+        if lora.gain is not None:
+            self.gain[slot] = lora.gain
+        if lora.shift is not None:
+            self.shift[slot] = lora.shift
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, page_size: int = 16) -> None:
+        self.device, self.dtype, self.page_size = device, dtype, page_size
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        return Matrix(weight.to(self.device, self.dtype, copy=True), bias, *weight.shape)
+
+    def allocate_cache(self, pages: int, spec: AttentionSpec) -> KVCache:
+        shape = (2, pages, self.page_size, spec.kv_heads, spec.head_size)
+        return KVCache(*torch.empty(shape, device=self.device, dtype=self.dtype))
+
+    def cache_bytes_per_token(self, spec: AttentionSpec) -> int:
+        return 2 * spec.kv_heads * spec.head_size * self.dtype.itemsize
+
+    def allocate_lora(self, slots: int, max_rank: int, inputs: int, outputs: int) -> LoraSlots:
+        return DenseLoraSlots(slots, max_rank, inputs, outputs, self.device, self.dtype)
+
+    def lookup(self, table: Matrix, ids: Tensor, rows: int) -> Tensor:
+        return table.weight[ids[:rows]]
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return functional.linear(x, matrix.weight, matrix.bias)
+
+    def add_lora(self, x: Tensor, out: Tensor, held: LoraSlots, slots: Tensor) -> None:
+        assert isinstance(held, DenseLoraSlots)
+        present, lengths = slots[: len(x)].unique_consecutive(return_counts=True)
+        segments = lengths.tolist()
+        for slot, source, target in zip(present.tolist(), x.split(segments), out.split(segments), strict=True):
+            if slot:
+                target.copy_(
+                    (target + source @ held.down[slot].T @ held.up[slot].T) * held.gain[slot] + held.shift[slot]
+                )
+
+    def norm(self, x: Tensor, spec: NormSpec, slots: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        owners = slice(1) if slots is None else slots[: len(x)]
+        groups = x.unflatten(1, (-1, spec.weight.shape[1])).to(torch.promote_types(x.dtype, torch.float32))
+        if spec.centered:
+            groups = groups - groups.mean(-1, keepdim=True)
+        groups = groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + spec.epsilon) * spec.weight[owners, None]
+        if spec.bias is not None:
+            groups = groups + spec.bias[owners, None]
+        return groups.flatten(1).to(x.dtype) if out is None else out.copy_(groups.flatten(1))
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        if not gated:
+            return _ACTIVATIONS[activation](x)
+        gate, up = x.chunk(2, dim=1)
+        return _ACTIVATIONS[activation](gate) * up
+
+    def rotate(self, x: Tensor, head_size: int, rotary: Rotary, plan: Plan) -> None:
+        positions = plan.positions[: len(x)]
+        cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]  # [rows, 1, pairs]
+        rotated = x.unflatten(1, (-1, head_size))[..., : 2 * cos.shape[-1]]
+        first, second = (rotated[..., ::2], rotated[..., 1::2]) if rotary.interleaved else rotated.chunk(2, dim=-1)
+        first[:], second[:] = first * cos - second * sin, second * cos + first * sin
+
+    def attend(self, qkv: Tensor, cache: KVCache, spec: AttentionSpec, plan: Plan) -> Tensor:
+        heads = qkv.unflatten(1, (-1, spec.head_size))
+        queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+        cache.keys.flatten(0, 1)[plan.cache_slots[: len(qkv)]] = keys
+        cache.values.flatten(0, 1)[plan.cache_slots[: len(qkv)]] = values
+
+        outputs = []
+        by_sequence = queries.split([len(span.token_ids) for span in plan.spans])
+        for span, query, table in zip(plan.spans, by_sequence, plan.page_table, strict=False):
+            length = span.start + len(query)
+            key, value = (pages[table[: len(span.pages)]].flatten(0, 1)[:length] for pages in cache)
+            positions = torch.arange(length, device=qkv.device)
+            behind = positions[span.start :, None] - positions  # [queries, keys]
+            visible = (behind >= 0) & (behind < (spec.window or length)) if spec.causal else None
+            operands = (tensor.transpose(0, 1) for tensor in (query, key, value))
+            output = functional.scaled_dot_product_attention(*operands, visible, scale=spec.scale, enable_gqa=True)
+            outputs.append(output.transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def weigh(self, logits: Tensor, truncation: Truncation) -> Tensor:
+        temperature, top_k, top_p, min_p = (
+            torch.from_numpy(column).to(logits.device)[:, None] for column in truncation
+        )
+        best, first_best = logits.max(-1, keepdim=True)
+        weights = ((logits - best) / temperature.where(temperature > 0, 1)).exp()  # the best token weighs 1
+        greedy = torch.zeros_like(weights).scatter(1, first_best, weights.gather(1, first_best))
+        weights = weights.where(temperature > 0, greedy)
+
+        if truncation.top_k.any() or (truncation.top_p < 1).any():
+            ranked = weights.sort(-1, descending=True).values
+            kth = ranked.gather(1, (top_k.clamp(max=ranked.shape[1]).long() - 1) % ranked.shape[1])
+            mass = (ranked * (ranked >= kth)).double().cumsum(-1)
+            nucleus = ranked.gather(1, (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True))
+            min_p = min_p.maximum(kth).maximum(nucleus * (top_p < 1))
+        return weights * (weights >= min_p)
+
+    def draw(self, weights: Tensor, uniforms: NDArray[np.float64]) -> list[int]:
+        mass = weights.double().cumsum(-1)
+        total = mass[:, -1:]
+        tokens = (mass <= torch.from_numpy(uniforms).to(mass.device)[:, None] * total).sum(-1, keepdim=True)
+        return tokens.where((total > 0) & total.isfinite(), -1).flatten().tolist()
