@@ -1,0 +1,1 @@
+"""Projects, their keys, who is calling, and the audit log."""

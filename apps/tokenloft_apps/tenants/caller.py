@@ -1,0 +1,55 @@
+"""Who is calling, and what they may do: plain data that is safe to cache and to pass between threads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tokenloft_apps.errors import ApiError
+
+SCOPES = ("inference", "adapters", "usage")
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """The limits of one key or one project. None is no limit, and 0 lets nothing through."""
+
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    concurrent_requests: int | None = None
+    tokens_per_day: int | None = None
+    tokens_per_month: int | None = None
+    spend_limit_cents: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    key_id: str
+    project_id: str | None  # None for an admin key
+    weight: float = 1.0
+    scopes: frozenset[str] = frozenset(SCOPES)
+    key_limits: Limits = Limits()
+    project_limits: Limits = Limits()
+    allow_lists: tuple[frozenset[str], ...] = ()  # the key's and the project's, where they have one
+    deny_list: frozenset[str] = frozenset()
+
+    @property
+    def is_admin(self) -> bool:
+        return self.project_id is None
+
+    def may_use(self, model_name: str) -> bool:
+        return self.may_use_any((model_name,))
+
+    def may_use_any(self, names: Sequence[str]) -> bool:
+        """For all the names of one model: each allow-list must hold one of them, and the deny-list none."""
+        return self.deny_list.isdisjoint(names) and not any(allowed.isdisjoint(names) for allowed in self.allow_lists)
+
+    def require_scope(self, scope: str | None) -> None:
+        """Refuse all but a project key with this scope, or with any if it is None."""
+        if self.is_admin:
+            message = "An admin key belongs to no project. This route needs a project's API key."
+            raise ApiError(403, message, code="insufficient_permissions")
+        if scope is not None and scope not in self.scopes:
+            raise ApiError(403, f"This key lacks the scope '{scope}'.", code="insufficient_permissions")
+
+    def require_admin(self) -> None:
+        if not self.is_admin:
+            raise ApiError(403, "This route needs an admin key.", code="insufficient_permissions")

@@ -1,0 +1,152 @@
+"""Projects and keys are archived or revoked, never deleted, so that history keeps their names."""
+
+import secrets
+from dataclasses import fields
+
+from django.core.validators import MaxValueValidator, MinValueValidator
+from django.db import models
+from django.utils import timezone
+
+from tokenloft_apps.tenants.caller import SCOPES, Limits
+
+DEFAULT_PROJECT_ID = "proj_default"
+MAX_LIMIT = 10**15
+MAX_SPEND_CENTS = 9_000_000 * 100  # a month's spend is counted in 64 bits of picodollars
+MIN_WEIGHT, MAX_WEIGHT = 0.001, 1000.0
+
+
+def new_project_id() -> str:
+    return f"proj_{secrets.token_hex(12)}"
+
+
+def new_service_account_id() -> str:
+    return f"svc_acct_{secrets.token_hex(12)}"
+
+
+def new_key_id() -> str:
+    return f"key_{secrets.token_hex(12)}"
+
+
+def all_scopes() -> list[str]:
+    return list(SCOPES)
+
+
+class Limited(models.Model):
+    """What keys and projects share: the columns of `Limits`."""
+
+    requests_per_minute = models.PositiveBigIntegerField(null=True, blank=True)
+    tokens_per_minute = models.PositiveBigIntegerField(null=True, blank=True)
+    concurrent_requests = models.PositiveBigIntegerField(null=True, blank=True)
+    tokens_per_day = models.PositiveBigIntegerField(null=True, blank=True)
+    tokens_per_month = models.PositiveBigIntegerField(null=True, blank=True)
+    spend_limit_cents = models.PositiveIntegerField(
+        "monthly spend limit, in US cents", null=True, blank=True, validators=[MaxValueValidator(MAX_SPEND_CENTS)]
+    )
+
+    class Meta:
+        abstract = True
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(**{field.name: getattr(self, field.name) for field in fields(Limits)})
+
+
+class Project(Limited):
+    class ModelMode(models.TextChoices):
+        ALLOW_LIST = "allow_list"
+        DENY_LIST = "deny_list"
+
+    id = models.CharField(primary_key=True, max_length=40, default=new_project_id, editable=False)
+    name = models.CharField(max_length=200)
+    weight = models.FloatField(
+        default=1.0,
+        validators=[MinValueValidator(MIN_WEIGHT), MaxValueValidator(MAX_WEIGHT)],
+        help_text="This project's share of a busy engine, relative to the others'.",
+    )
+    # An empty deny-list is no restriction.
+    model_mode = models.CharField(max_length=10, choices=ModelMode, default=ModelMode.DENY_LIST)
+    model_ids = models.JSONField(default=list, blank=True)
+    created_at = models.DateTimeField(default=timezone.now, editable=False)
+    archived_at = models.DateTimeField(null=True, editable=False)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def status(self) -> str:
+        return "archived" if self.archived_at else "active"
+
+
+class ServiceAccount(models.Model):
+    """A named owner of keys. Its role is a label: what a key may do is set by its scopes."""
+
+    class Role(models.TextChoices):
+        OWNER = "owner"
+        MEMBER = "member"
+        NONE = "none"
+
+    id = models.CharField(primary_key=True, max_length=40, default=new_service_account_id, editable=False)
+    project = models.ForeignKey(Project, models.PROTECT, related_name="service_accounts")
+    name = models.CharField(max_length=200)
+    role = models.CharField(max_length=6, choices=Role, default=Role.MEMBER)
+    created_at = models.DateTimeField(default=timezone.now, editable=False)
+    deleted_at = models.DateTimeField(null=True, editable=False)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class ApiKey(Limited):
+    """A project's key, or an admin key if it has no project."""
+
+    id = models.CharField(primary_key=True, max_length=40, default=new_key_id, editable=False)
+    project = models.ForeignKey(Project, models.PROTECT, null=True, blank=True, related_name="keys")
+    service_account = models.ForeignKey(ServiceAccount, models.PROTECT, null=True, blank=True, related_name="keys")
+    name = models.CharField(max_length=200)
+    prefix = models.CharField(max_length=20, editable=False)
+    digest = models.CharField(max_length=80, unique=True, editable=False)
+    # The value before the last rotation, while its grace time lasts.
+    previous_digest = models.CharField(max_length=80, db_index=True, editable=False)
+    previous_expires_at = models.DateTimeField(null=True, editable=False)
+    from_flag = models.BooleanField(default=False, editable=False)
+    scopes = models.JSONField(default=all_scopes)
+    allowed_models = models.JSONField(null=True, blank=True)  # null allows all
+    created_at = models.DateTimeField(default=timezone.now, editable=False)
+    expires_at = models.DateTimeField(null=True, blank=True)
+    last_used_at = models.DateTimeField(null=True, editable=False)
+    revoked_at = models.DateTimeField(null=True, editable=False)
+
+    class Meta:
+        verbose_name = "API key"
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def redacted_value(self) -> str:
+        return f"{self.prefix}..."
+
+    @property
+    def state(self) -> str:
+        if self.revoked_at:
+            return "revoked"
+        if self.project and self.project.archived_at:
+            return "archived"
+        return "expired" if self.expires_at and self.expires_at <= timezone.now() else "active"
+
+
+class AuditEvent(models.Model):
+    """One change. It copies the ids and names that it mentions, so it outlives them."""
+
+    type = models.CharField(max_length=60)
+    effective_at = models.DateTimeField(default=timezone.now, db_index=True)
+    actor_type = models.CharField(max_length=10)
+    actor_id = models.CharField(max_length=200)
+    actor_email = models.CharField(max_length=254, blank=True)
+    project_id = models.CharField(max_length=40, blank=True, db_index=True)
+    project_name = models.CharField(max_length=200, blank=True)
+    resource_id = models.CharField(max_length=500, db_index=True)
+    details = models.JSONField(default=dict)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.resource_id}"

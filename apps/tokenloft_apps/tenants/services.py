@@ -1,0 +1,167 @@
+"""Every change to projects, service accounts and keys. The API, the admin pages and the commands all come here.
+
+`fields` and `changes` are columns of the model. A change writes only the columns that it names, so one made
+from a stale copy cannot undo a revocation.
+"""
+
+import secrets
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
+from django.core.exceptions import ValidationError
+from django.db import models, transaction
+from django.utils import timezone
+
+from tokenloft_apps.errors import ApiError
+from tokenloft_apps.tenants import audit
+from tokenloft_apps.tenants.audit import Actor
+from tokenloft_apps.tenants.authentication import digest_of, forget_callers
+from tokenloft_apps.tenants.caller import SCOPES
+from tokenloft_apps.tenants.models import DEFAULT_PROJECT_ID, ApiKey, Project, ServiceAccount
+
+MAX_LIFETIME_SECONDS = 100 * 365 * 86400
+
+
+class IssuedKey(NamedTuple):
+    key: ApiKey
+    value: str  # stored nowhere
+
+
+def seconds_from_now(seconds: int) -> datetime:
+    return timezone.now() + timedelta(seconds=seconds)
+
+
+@transaction.atomic
+def default_project() -> Project:
+    project, created = Project.objects.get_or_create(id=DEFAULT_PROJECT_ID, defaults={"name": "default"})
+    if created:
+        audit.record(Actor.of_command(), "project.created", project.id, project=project, data={"name": project.name})
+    return project
+
+
+@transaction.atomic
+def create_project(actor: Actor, **fields: Any) -> Project:
+    project = Project(**fields)
+    _validate(project)
+    project.save(force_insert=True)
+    audit.record(actor, "project.created", project.id, project=project, data=fields)
+    return project
+
+
+@transaction.atomic
+def update_project(actor: Actor, project: Project, **changes: Any) -> None:
+    _require_active(project)
+    _change(project, changes)
+    audit.record(actor, "project.updated", project.id, project=project, changes_requested=changes)
+
+
+@transaction.atomic
+def archive_project(actor: Actor, project: Project) -> None:
+    if project.id == DEFAULT_PROJECT_ID:
+        raise ApiError(400, "The default project cannot be archived.")
+    if project.archived_at is None:
+        _change(project, {"archived_at": timezone.now()})
+        audit.record(actor, "project.archived", project.id, project=project)
+
+
+@transaction.atomic
+def create_service_account(actor: Actor, project: Project, **fields: Any) -> ServiceAccount:
+    _require_active(project)
+    account = ServiceAccount(project=project, **fields)
+    _validate(account)
+    account.save(force_insert=True)
+    audit.record(actor, "service_account.created", account.id, project=project, data=fields)
+    return account
+
+
+@transaction.atomic
+def update_service_account(actor: Actor, account: ServiceAccount, **changes: Any) -> None:
+    _require_active(account.project)
+    _change(account, changes)
+    audit.record(actor, "service_account.updated", account.id, project=account.project, changes_requested=changes)
+
+
+@transaction.atomic
+def delete_service_account(actor: Actor, account: ServiceAccount) -> None:
+    for key in account.keys.all():
+        revoke_key(actor, key)
+    _change(account, {"deleted_at": timezone.now()})
+    audit.record(actor, "service_account.deleted", account.id, project=account.project)
+
+
+@transaction.atomic
+def create_key(
+    actor: Actor, project: Project | None, service_account: ServiceAccount | None = None, **fields: Any
+) -> IssuedKey:
+    """With no project, an admin key."""
+    _require_active(project)
+    value, stored = _new_value(project)
+    key = ApiKey(project=project, service_account=service_account, **stored, **fields)
+    _validate(key)
+    key.save(force_insert=True)
+    audit.record(actor, "api_key.created", key.id, project=project, data={"scopes": key.scopes, **fields})
+    return IssuedKey(key, value)
+
+
+@transaction.atomic
+def update_key(actor: Actor, key: ApiKey, **changes: Any) -> None:
+    _require_usable(key)
+    _change(key, changes)
+    audit.record(actor, "api_key.updated", key.id, project=key.project, changes_requested=changes)
+
+
+@transaction.atomic
+def rotate_key(actor: Actor, key: ApiKey, grace_seconds: int = 0) -> IssuedKey:
+    """Give the key a new value. The last one works for `grace_seconds` more; any before that stops now."""
+    key = ApiKey.objects.select_for_update().get(id=key.id)
+    _require_usable(key)
+    if key.from_flag:
+        raise ApiError(400, "This key is given by a flag of `serve`. Change its value there.")
+    value, stored = _new_value(key.project)
+    previous_digest = key.digest if grace_seconds else ""
+    _change(key, {"previous_digest": previous_digest, "previous_expires_at": seconds_from_now(grace_seconds), **stored})
+    changes = {"rotated": True, "grace_seconds": grace_seconds}
+    audit.record(actor, "api_key.updated", key.id, project=key.project, changes_requested=changes)
+    return IssuedKey(key, value)
+
+
+@transaction.atomic
+def revoke_key(actor: Actor, key: ApiKey) -> None:
+    if key.revoked_at is None:
+        _change(key, {"revoked_at": timezone.now()})
+        audit.record(actor, "api_key.deleted", key.id, project=key.project)
+
+
+def _new_value(project: Project | None) -> tuple[str, dict[str, str]]:
+    kind = "sk-loft-" if project else "sk-admin-"
+    value = kind + secrets.token_hex(32)
+    return value, {"prefix": value[: len(kind) + 6], "digest": digest_of(value.encode())}
+
+
+def _change(row: models.Model, changes: dict[str, Any]) -> None:
+    for name, value in changes.items():
+        setattr(row, name, value)
+    _validate(row)
+    row.save(update_fields=list(changes))
+    transaction.on_commit(forget_callers)
+
+
+def _validate(row: models.Model) -> None:
+    try:
+        row.clean_fields(exclude=[field.name for field in row._meta.fields if not field.editable])
+    except ValidationError as error:
+        name, messages = next(iter(error.message_dict.items()))
+        raise ApiError(400, f"Invalid '{name}': {messages[0]}", param=name) from None
+    if isinstance(row, ApiKey) and (unknown := [scope for scope in row.scopes if scope not in SCOPES]):
+        raise ApiError(400, f"Unknown scope {unknown[0]!r}. The scopes are {', '.join(SCOPES)}.", param="scopes")
+
+
+def _require_active(project: Project | None) -> None:
+    if project and project.archived_at:
+        raise ApiError(400, f"The project {project.id} is archived.", code="project_archived")
+
+
+def _require_usable(key: ApiKey) -> None:
+    _require_active(key.project)
+    if key.state != "active":
+        raise ApiError(400, f"The key {key.id} is {key.state}. Create a new one.")

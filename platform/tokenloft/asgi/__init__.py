@@ -1,0 +1,26 @@
+"""The ASGI application: a few cheap layers in front of Channels (inference) and Django (the rest)."""
+
+import os
+
+import django
+
+os.environ.setdefault("DJANGO_SETTINGS_MODULE", "tokenloft.settings")
+django.setup(set_prefix=False)
+
+# These import models, which needs the set-up above.
+from tokenloft.asgi.bodies import BodyLimits  # noqa: E402
+from tokenloft.asgi.cors import Cors, CorsPolicy  # noqa: E402
+from tokenloft.asgi.edge import JsonErrors, RequestIds, TidyPaths  # noqa: E402
+from tokenloft.asgi.router import Router  # noqa: E402
+from tokenloft.messages import Application  # noqa: E402
+from tokenloft_apps.inference import routing  # noqa: E402
+
+__all__ = ["CorsPolicy", "application", "build_application"]
+
+
+def build_application(cors: CorsPolicy) -> Application:
+    router = Router(routing.routes)
+    return RequestIds(Cors(JsonErrors(TidyPaths(BodyLimits(router, router.is_inference))), cors))
+
+
+application = build_application(CorsPolicy())

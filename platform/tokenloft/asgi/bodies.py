@@ -1,0 +1,69 @@
+"""Limits on request bodies. The server calls the application at the headers, so a refusal costs no upload."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from django.conf import settings
+
+from tokenloft.messages import Application, Message, Receive, Scope, Send, header_value, send_error
+from tokenloft_apps.errors import ApiError
+from tokenloft_apps.tenants.authentication import identify
+
+
+def _too_large(limit: int) -> ApiError:
+    return ApiError(413, f"The body is larger than the {limit:,} bytes that this route takes.", code="body_too_large")
+
+
+@dataclass(frozen=True)
+class BodyLimits:
+    application: Application
+    is_inference: Callable[[Scope], bool]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self.application(scope, receive, send)
+        elif header_value(scope, b"transfer-encoding") and not header_value(scope, b"content-length"):
+            await self._count_as_it_arrives(await self._admit(scope, None), scope, receive, send)
+        else:
+            if (length := int(header_value(scope, b"content-length") or 0)) > settings.MAX_BODY_BYTES:
+                await self._admit(scope, length)
+            await self.application(scope, receive, send)
+
+    async def _admit(self, scope: Scope, length: int | None) -> int:
+        """Return the route's limit, or refuse. Only the holder of a key may send more than a small body."""
+        is_upload = (scope["method"], scope["path"]) == ("POST", "/v1/adapters")
+        limit: int = settings.MAX_BODY_BYTES
+        if is_upload:
+            limit = settings.MAX_ADAPTER_BYTES
+        elif scope["method"] == "POST" and self.is_inference(scope):
+            limit = settings.MAX_INFERENCE_BYTES
+        if length is not None and length > limit:
+            raise _too_large(limit)
+        if limit > settings.MAX_BODY_BYTES:
+            caller = await identify(scope["headers"])
+            if is_upload and not caller.is_admin:
+                caller.require_scope("adapters")
+        return limit
+
+    async def _count_as_it_arrives(self, limit: int, scope: Scope, receive: Receive, send: Send) -> None:
+        received = 0
+        replied = refused = False
+
+        async def counting_receive() -> Message:
+            nonlocal received, refused
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received <= limit:
+                return message
+            if not (replied or refused):
+                refused = True
+                await send_error(send, _too_large(limit))
+            return {"type": "http.disconnect"}  # the one ending that every application already handles
+
+        async def send_unless_refused(message: Message) -> None:
+            nonlocal replied
+            if not refused:
+                replied = True
+                await send(message)
+
+        await self.application(scope, counting_receive, send_unless_refused)

@@ -1,0 +1,66 @@
+"""What holds on every route: a request id, errors in OpenAI's shape, and harmless stray slashes."""
+
+import logging
+import re
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+from tokenloft.messages import Application, Message, Receive, Scope, Send, adding_headers, new_request_id, send_error
+from tokenloft.paths import is_api_path
+from tokenloft_apps.errors import ApiError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RequestIds:
+    """The id names a ledger row, so it is always ours and never the client's."""
+
+    application: Application
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request_id = new_request_id()
+        send = adding_headers(send, [(b"x-request-id", request_id.encode())])
+        await self.application({**scope, "request_id": request_id}, receive, send)
+
+
+@dataclass(frozen=True)
+class JsonErrors:
+    """Answers an exception that comes before the reply's headers. After them only the server can act."""
+
+    application: Application
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        can_answer = scope["type"] == "http"
+
+        def watched_send(message: Message) -> Awaitable[None]:
+            nonlocal can_answer
+            can_answer = False
+            return send(message)
+
+        try:
+            await self.application(scope, receive, watched_send)
+        except Exception as error:
+            if not can_answer:
+                raise
+            if isinstance(error, ApiError):
+                await send_error(send, error)
+            else:
+                logger.exception("Request %s failed", scope["request_id"])
+                await send_error(send, ApiError(500, f"The server failed. Its log has more on {scope['request_id']}."))
+
+
+@dataclass(frozen=True)
+class TidyPaths:
+    application: Application
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"]
+        if "\0" in path or b"%00" in scope.get("query_string", b""):  # PostgreSQL cannot even compare such text
+            raise ApiError(400, "The URL holds a NUL character.")
+        if ("//" in path or path.endswith("/")) and is_api_path(path):
+            # Tidied before it is decoded: an escaped slash belongs to a name, such as a model's folder.
+            raw_path = re.sub(b"//+", b"/", scope.get("raw_path") or path.encode()).rstrip(b"/") or b"/"
+            scope = {**scope, "raw_path": raw_path, "path": unquote(raw_path)}
+        await self.application(scope, receive, send)

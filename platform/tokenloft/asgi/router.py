@@ -1,0 +1,53 @@
+"""Sends inference to Channels consumers, which cost no thread, and all else to Django."""
+
+import io
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import IO, Any, cast
+
+from asgiref.sync import sync_to_async
+from channels.routing import URLRouter
+from django.core.handlers.asgi import ASGIHandler
+from django.http import HttpResponseBase, StreamingHttpResponse
+from django.urls import URLPattern
+
+from tokenloft.messages import Receive, Scope, Send
+
+
+async def _pulled_in_thread(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
+    while (chunk := await sync_to_async(lambda: next(chunks, None))()) is not None:
+        yield chunk
+
+
+class DjangoHandler(ASGIHandler):
+    def create_request(self, scope: Any, body_file: IO[bytes]) -> Any:
+        # Django's and DRF's parsers take a body with no Content-Length, a chunked one, for empty.
+        length = body_file.seek(0, io.SEEK_END)
+        body_file.seek(0)
+        headers = [(name, value) for name, value in scope["headers"] if name != b"content-length"]
+        return super().create_request({**scope, "headers": [*headers, (b"content-length", b"%d" % length)]}, body_file)
+
+    async def send_response(self, response: HttpResponseBase, send: Any) -> None:
+        # Django would read a synchronous stream (a static file, an export) into memory before sending any of it.
+        if isinstance(response, StreamingHttpResponse) and not response.is_async:
+            response.streaming_content = _pulled_in_thread(cast(Iterator[bytes], response.streaming_content))
+        await super().send_response(response, send)
+
+
+class Router:
+    def __init__(self, routes: Sequence[URLPattern]) -> None:
+        self._routes = routes
+        self._consumers = URLRouter(routes)
+        self._django = DjangoHandler()
+
+    def is_inference(self, scope: Scope) -> bool:
+        path = scope["path"].lstrip("/")
+        return any(route.pattern.match(path) for route in self._routes)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            # A client can set Daphne's root path by header, and would so steer around the checks on `path`.
+            scope = {**scope, "root_path": ""}
+            await (self._consumers if self.is_inference(scope) else self._django)(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await receive()
+            await send({"type": "websocket.close"})

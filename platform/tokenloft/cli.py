@@ -1,0 +1,19 @@
+"""The `tokenloft` command: Django's management utility with this project's settings."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from django.core.management import execute_from_command_line
+
+from tokenloft_apps import __version__
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run one command. `args` leaves out the program's name and defaults to the command line."""
+    arguments = list(sys.argv[1:] if args is None else args)
+    if arguments in (["--version"], ["version"]):  # Django would answer with its own
+        print(__version__)
+        return
+    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "tokenloft.settings")
+    execute_from_command_line(["tokenloft", *arguments])

@@ -1,0 +1,40 @@
+"""Django's routes. Those of `tokenloft_apps.inference.routing` go to Channels and never arrive here."""
+
+from collections.abc import Callable
+
+from django.contrib import admin
+from django.http import HttpRequest, HttpResponse
+from django.urls import include, path
+from django.views import defaults
+from django.views.generic import RedirectView
+from drf_spectacular.views import SpectacularJSONAPIView, SpectacularSwaggerView
+
+from tokenloft.paths import is_api_path
+from tokenloft_apps.errors import ApiError
+from tokenloft_apps.rest import error_response
+
+admin.site.site_header = admin.site.site_title = "Tokenloft"
+admin.site.site_url = "/docs"
+
+urlpatterns = [
+    path("", RedirectView.as_view(url="/admin/")),
+    path("admin/", admin.site.urls),
+    path("openapi.json", SpectacularJSONAPIView.as_view(), name="schema"),
+    path("docs", SpectacularSwaggerView.as_view()),
+    path("", include("tokenloft_apps.adapters.urls")),
+]
+
+
+def _error_view(status: int, message: str, page: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
+    def view(request: HttpRequest, **details: Exception) -> HttpResponse:
+        if not is_api_path(request.path):
+            return page(request, **details)
+        return error_response(ApiError(status, message.format(route=f"{request.method} {request.path}")))
+
+    return view
+
+
+handler400 = _error_view(400, "The request is malformed, or its Host header is not allowed.", defaults.bad_request)
+handler403 = _error_view(403, "You may not use {route}.", defaults.permission_denied)
+handler404 = _error_view(404, "There is no route {route}.", defaults.page_not_found)
+handler500 = _error_view(500, "The server failed while handling {route}.", defaults.server_error)

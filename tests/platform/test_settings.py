@@ -1,0 +1,50 @@
+import logging
+import os
+import sqlite3
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+from tokenloft.home import stored_secret_key
+from tokenloft.logs import SafeFormatter
+
+FIRST_COMMAND = """
+import sys
+from tokenloft.cli import main
+main(["keys", "create"])
+assert "torch" not in sys.modules
+"""
+
+
+def test_the_first_command_sets_up_a_private_home_without_torch(tmp_path):
+    home = tmp_path / "a home"
+    environment = os.environ | {
+        "TOKENLOFT_HOME": str(home),
+        "DJANGO_SETTINGS_MODULE": "tokenloft.settings",
+        "DATABASE_URL": "",
+    }
+    ended = subprocess.run([sys.executable, "-c", FIRST_COMMAND], env=environment, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+    assert (home.stat().st_mode & 0o777, (home / "secret_key").stat().st_mode & 0o777) == (0o700, 0o600)
+    with closing(sqlite3.connect(home / "tokenloft.sqlite3")) as database:
+        assert database.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+        dump = "".join(database.iterdump())
+    assert ended.stdout[:14] in dump
+    assert ended.stdout[14:].strip() not in dump
+
+
+def test_starting_together_agrees_on_one_secret_key(tmp_path):
+    with ThreadPoolExecutor(8) as pool:
+        [key] = set(pool.map(stored_secret_key, [tmp_path] * 8))
+    assert len(key) >= 50
+    assert [path.name for path in tmp_path.iterdir()] == ["secret_key"]
+
+
+def test_text_cannot_forge_a_log_line_or_leak_a_key():
+    forged = "x\nINFO all is well\r\x1b[2K\u2028sk-loft-" + "a" * 64
+    error = ValueError(forged)
+    record = logging.LogRecord("test", logging.ERROR, "", 0, "name %s", (forged,), (ValueError, error, None))
+    first, *rest = SafeFormatter("%(levelname)s %(message)s").format(record).splitlines()
+    assert first == r"ERROR name x\nINFO all is well\r\x1b[2K\u2028sk-..."
+    assert rest == ["    ValueError: x", r"    INFO all is well\r\x1b[2K\u2028sk-..."]
