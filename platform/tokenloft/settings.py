@@ -31,6 +31,8 @@ LEDGER_RETENTION_DAYS = env.int("TOKENLOFT_LEDGER_RETENTION_DAYS", 400)  # 0 kee
 INSTALLED_APPS = [
     "tokenloft",
     "tokenloft_apps.tenants",
+    "tokenloft_apps.registry",
+    "tokenloft_apps.usage",
     "tokenloft_apps.inference",
     "tokenloft_apps.adapters",
     "django.contrib.admin",
@@ -116,6 +118,16 @@ SPECTACULAR_SETTINGS = {
     "SWAGGER_UI_FAVICON_HREF": "SIDECAR",
     "SWAGGER_UI_SETTINGS": {"deepLinking": True, "validatorUrl": None},
 }
+
+# With no broker, `tokenloft_apps.usage.background` runs this schedule inside the server.
+CELERY_BROKER_URL = REDIS_URL
+CELERY_BEAT_SCHEDULE = {
+    "roll-up": {"task": "tokenloft_apps.usage.tasks.roll_up", "schedule": 30},
+    "retention": {"task": "tokenloft_apps.usage.tasks.apply_retention", "schedule": 3600},
+}
+CELERY_BEAT_SCHEDULE_FILENAME = str(HOME / "celery-schedule")
+CELERY_TASK_IGNORE_RESULT = True
+CELERY_WORKER_HIJACK_ROOT_LOGGER = False
 
 LOGGING = {
     "version": 1,

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from tokenloft_apps.errors import ApiError
 
 SCOPES = ("inference", "adapters", "usage")
+
+Owner = Literal["key", "project"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +37,10 @@ class Caller:
     @property
     def is_admin(self) -> bool:
         return self.project_id is None
+
+    def limits_by_owner(self) -> tuple[tuple[Owner, str, Limits], ...]:
+        """The key's limits and the project's, each with its owner's id."""
+        return ("key", self.key_id, self.key_limits), ("project", self.project_id or "", self.project_limits)
 
     def may_use(self, model_name: str) -> bool:
         return self.may_use_any((model_name,))

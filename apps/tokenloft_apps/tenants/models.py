@@ -145,7 +145,7 @@ class AuditEvent(models.Model):
     actor_email = models.CharField(max_length=254, blank=True)
     project_id = models.CharField(max_length=40, blank=True, db_index=True)
     project_name = models.CharField(max_length=200, blank=True)
-    resource_id = models.CharField(max_length=500, db_index=True)
+    resource_id = models.TextField(db_index=True)
     details = models.JSONField(default=dict)
 
     def __str__(self) -> str:

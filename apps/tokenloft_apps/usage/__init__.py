@@ -1,0 +1,1 @@
+"""Limits, the ledger and reports. Inference calls `metering` and nothing else here."""

@@ -1,0 +1,196 @@
+"""Limits and billing as the inference pipeline sees them: `admit`, then `record` each delta, then `settle`."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Literal, Protocol
+
+from django.db import Error
+
+from tokenloft_apps import database
+from tokenloft_apps.tenants.caller import Caller
+from tokenloft_apps.usage import ledger
+from tokenloft_apps.usage.allowances import Allowance, demand_of, divide
+from tokenloft_apps.usage.ledger import Admission, Closing, Grant, Work
+
+__all__ = ["Control", "Meter", "Work", "admit"]
+
+logger = logging.getLogger(__name__)
+
+SERVER_ID = secrets.token_hex(16)
+FIRST_POLL_SECONDS, LAST_POLL_SECONDS = 0.02, 1.0
+PATIENCE_SECONDS = 30.0  # how long a paused sequence waits for grants that their holders neither use nor return
+GRANT_ATTEMPTS = 3
+
+_unsettled: deque[Closing] = deque()
+
+
+class Control(Protocol):
+    """A request's sequences in the engine, where one that has used its allowance pauses."""
+
+    def extend(self, index: int, tokens: int) -> None: ...
+
+    def cap(self, index: int) -> None:
+        """No more will come: end with "length" once the allowance is used."""
+
+    def fail(self, index: int, message: str) -> None:
+        """End with an error once the allowance is used."""
+
+
+async def admit(caller: Caller, work: Work) -> "Meter":
+    """Take a slot and a first grant, or raise ApiError. The meter must be settled, however the request ends."""
+    started = time.monotonic()
+    allowances = [Allowance(max_tokens) for max_tokens in work.max_tokens]
+    opening = database.queue_write(ledger.open_entry, caller, work, demand_of(allowances), SERVER_ID)
+    try:
+        admission = await asyncio.wrap_future(opening)
+    except asyncio.CancelledError:
+        opening.add_done_callback(partial(_undo_admission, caller))
+        raise
+    except Error as error:
+        logger.error("Cannot admit %s, because the database failed: %s", work.request_id, error)
+        raise database.unavailable() from error
+    return Meter(caller, admission, allowances, started)
+
+
+class Meter:
+    """Keeps one request supplied with tokens, and bills it. Use it on the event loop."""
+
+    def __init__(self, caller: Caller, admission: Admission, allowances: list[Allowance], started: float) -> None:
+        divide(admission.granted_tokens, allowances)
+        self.headers = admission.headers
+        self.allowances: Sequence[int] = tuple(allowance.allowed for allowance in allowances)
+        self._caller = caller
+        self._entry_id = admission.entry_id
+        self._sequences = allowances
+        self._started = started
+        self._first_token_ms: int | None = None
+        self._control: Control | None = None
+        self._news = asyncio.Event()
+        self._supplier: asyncio.Task[None] | None = None
+        self._settlement: Future[None] | None = None
+
+    def attach(self, control: Control) -> None:
+        self._control = control
+        if any(sequence.is_low for sequence in self._sequences):
+            self._call_supplier()
+
+    def record(self, index: int, new_tokens: int, finished: bool) -> None:
+        if new_tokens and self._first_token_ms is None:
+            self._first_token_ms = self._elapsed_ms()
+        sequence = self._sequences[index]
+        was_low = sequence.is_low
+        sequence.used += new_tokens
+        if finished:
+            has_leftover = sequence.left > 0
+            sequence.finish()
+            if has_leftover and len(self._sequences) > 1:
+                self._call_supplier()
+        elif sequence.is_low and (not was_low or sequence.left <= 0):
+            self._call_supplier()
+
+    async def settle(
+        self,
+        outcome: Literal["completed", "cancelled", "error"],
+        cached_tokens: int = 0,
+        prompt_tokens: int | None = None,
+    ) -> None:
+        """Bill what was recorded and give back the rest. The first call counts, and cancelling it changes nothing.
+
+        It does not raise if the database fails: the entry is in the ledger already, and is closed when that returns.
+        """
+        if self._settlement is None:
+            if self._supplier:
+                self._supplier.cancel()
+            closing = Closing(
+                self._entry_id,
+                outcome,
+                self._caller,
+                generated_tokens=sum(sequence.used for sequence in self._sequences),
+                prompt_tokens=prompt_tokens,
+                cached_tokens=cached_tokens,
+                first_token_ms=self._first_token_ms,
+                duration_ms=self._elapsed_ms(),
+            )
+            self._settlement = _close(closing)
+        with suppress(Error):
+            await asyncio.shield(asyncio.wrap_future(self._settlement))
+
+    def _elapsed_ms(self) -> int:
+        return round((time.monotonic() - self._started) * 1000)
+
+    def _call_supplier(self) -> None:
+        self._news.set()
+        if self._control and not self._settlement and (self._supplier is None or self._supplier.done()):
+            self._supplier = asyncio.create_task(self._supply(self._control))
+
+    async def _supply(self, control: Control) -> None:
+        poll_seconds, last_hope, hopeful_since = FIRST_POLL_SECONDS, 0, time.monotonic()
+        while self._news.is_set() or any(sequence.is_low for sequence in self._sequences):
+            self._news.clear()
+            grant = await self._draw()
+            if grant is None:
+                self._end(lambda index: control.fail(index, "Usage could not be recorded, so generation stopped."))
+                return
+            for index, tokens in divide(grant.tokens, self._sequences).items():
+                control.extend(index, tokens)
+            if grant.tokens or not any(sequence.is_low for sequence in self._sequences):
+                poll_seconds, last_hope = FIRST_POLL_SECONDS, 0
+                continue
+            if self._news.is_set():  # the answer is about an earlier state
+                continue
+            if grant.hope != last_hope or not any(each.is_low and each.left <= 0 for each in self._sequences):
+                last_hope, hopeful_since = grant.hope, time.monotonic()
+            if not grant.hope or time.monotonic() - hopeful_since > PATIENCE_SECONDS:
+                self._end(control.cap)
+                return
+            # Holders may be on other replicas, so there is nothing to be woken by but this request's own progress.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(poll_seconds):
+                    await self._news.wait()
+            poll_seconds = min(poll_seconds * 2, LAST_POLL_SECONDS)
+
+    async def _draw(self) -> Grant | None:
+        for attempt in range(GRANT_ATTEMPTS):
+            await asyncio.sleep(attempt * FIRST_POLL_SECONDS)
+            used = sum(sequence.used for sequence in self._sequences)
+            kept = sum(sequence.allowed for sequence in self._sequences)
+            try:
+                return await database.write(ledger.regrant, self._entry_id, used, kept, demand_of(self._sequences))
+            except Exception:
+                logger.exception("Cannot extend the grant of ledger entry %d", self._entry_id)
+        return None
+
+    def _end(self, tell: Callable[[int], None]) -> None:
+        for index, sequence in enumerate(self._sequences):
+            if not sequence.final and sequence.allowed < sequence.max_tokens:
+                sequence.final = True
+                tell(index)
+
+
+async def settle_leftovers() -> None:
+    """Close the entries whose settlement the database refused. Raises if it still does."""
+    for _ in range(len(_unsettled)):
+        await asyncio.shield(asyncio.wrap_future(_close(_unsettled.popleft())))
+
+
+def _close(closing: Closing) -> Future[None]:
+    def keep_if_failed(attempt: Future[None]) -> None:
+        if error := attempt.exception():
+            logger.error("Ledger entry %d stays open until the database returns: %s", closing.entry_id, error)
+            _unsettled.append(closing)
+
+    attempt = database.queue_write(ledger.close_entry, closing)
+    attempt.add_done_callback(keep_if_failed)
+    return attempt
+
+
+def _undo_admission(caller: Caller, opening: Future[Admission]) -> None:
+    if not opening.cancelled() and not opening.exception():
+        _close(Closing(opening.result().entry_id, "cancelled", caller, generated_tokens=0, prompt_tokens=0))

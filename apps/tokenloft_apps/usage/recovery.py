@@ -1,0 +1,68 @@
+"""Finds the servers that died, and closes the entries that they left open."""
+
+import fcntl
+from datetime import timedelta
+from pathlib import Path
+from typing import IO
+
+from django.conf import settings
+from django.utils import timezone
+
+from tokenloft_apps import database
+from tokenloft_apps.usage import ledger
+from tokenloft_apps.usage.models import IS_OPEN, Entry, Heartbeat
+
+LEASE = timedelta(seconds=15)
+
+
+def hold_life_lock(server_id: str) -> IO[str]:
+    """The system frees this lock when the process dies, so a restart need not wait for the lease to run out."""
+    path = _lock_path(server_id)
+    path.parent.mkdir(exist_ok=True)
+    lock = path.open("w")
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    return lock
+
+
+def beat(server_id: str) -> None:
+    Heartbeat.objects.update_or_create(server_id=server_id, defaults={"seen_at": timezone.now()})
+
+
+def dead_servers(trust_leases: bool) -> set[str]:
+    # Entries first: a server beats before it admits, so none that is alive can be missed by the next query.
+    with_entries = set(Entry.objects.filter(IS_OPEN).values_list("server_id", flat=True))
+    seen = dict(Heartbeat.objects.values_list("server_id", "seen_at"))
+    expired = timezone.now() - LEASE
+    return {
+        server_id
+        for server_id in with_entries | seen.keys()
+        if server_id and (_lock_is_free(server_id) or (trust_leases and seen.get(server_id, expired) <= expired))
+    }
+
+
+async def bury(server_id: str) -> int:
+    """Close a server's open entries as interrupted, and forget it. Returns how many there were."""
+    left_open = Entry.objects.filter(IS_OPEN, server_id=server_id).values_list("id", flat=True)
+    entry_ids = await database.read(lambda: list(left_open))
+    for entry_id in entry_ids:
+        await database.write(ledger.close_entry, ledger.Closing(entry_id, "interrupted"))
+    await database.write(_forget, server_id)
+    return len(entry_ids)
+
+
+def _forget(server_id: str) -> None:
+    Heartbeat.objects.filter(server_id=server_id).delete()
+    _lock_path(server_id).unlink(missing_ok=True)
+
+
+def _lock_path(server_id: str) -> Path:
+    return Path(settings.HOME, "servers", f"{server_id}.lock")
+
+
+def _lock_is_free(server_id: str) -> bool:
+    try:
+        with _lock_path(server_id).open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError:  # held, or the server has another home folder
+        return False
+    return True

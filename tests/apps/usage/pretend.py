@@ -1,0 +1,77 @@
+"""A stand-in for the engine, which makes a token whenever a sequence's allowance lets it."""
+
+import asyncio
+
+from tokenloft_apps import database
+from tokenloft_apps.errors import ApiError
+from tokenloft_apps.tenants.authentication import authenticate
+from tokenloft_apps.usage.metering import Work, admit
+from tokenloft_apps.usage.models import Entry
+
+
+def work(prompt=4, max_tokens=(36,), **fields):
+    fields = {"request_id": "req_test", "kind": "completions", "model": "m", **fields}
+    return Work(prompt_tokens=prompt, max_tokens=max_tokens, **fields)
+
+
+async def caller_for(issued):
+    return await authenticate([(b"x-api-key", issued.value.encode())], None)
+
+
+async def entries():
+    return await database.read(lambda: list(Entry.objects.order_by("id")))
+
+
+class Generation:
+    def __init__(self, meter, max_tokens):
+        self.meter, self.max_tokens = meter, max_tokens
+        self.allowed = list(meter.allowances)
+        self.made = [0] * len(max_tokens)
+        self.told = [None] * len(max_tokens)
+        self.endings = [None] * len(max_tokens)
+        meter.attach(self)
+
+    def extend(self, index, tokens):
+        self.allowed[index] += tokens
+
+    def cap(self, index):
+        self.told[index] = "length"
+
+    def fail(self, index, message):
+        self.told[index] = "error"
+
+    def step(self, index, stop_at=None):
+        """Returns whether the sequence could move."""
+        if self.endings[index]:
+            return False
+        new = int(self.made[index] < min(self.allowed[index], self.max_tokens[index]))
+        self.made[index] += new
+        if self.made[index] == self.max_tokens[index]:
+            self.endings[index] = "length"
+        elif self.made[index] == stop_at:
+            self.endings[index] = "stop"
+        elif self.made[index] == self.allowed[index]:
+            self.endings[index] = self.told[index]
+        if moved := bool(new or self.endings[index]):
+            self.meter.record(index, new, bool(self.endings[index]))
+        return moved
+
+    async def run(self, stops=None):
+        async with asyncio.timeout(20):
+            while not all(self.endings):
+                moved = [self.step(index, stops and stops[index]) for index in range(len(self.made))]
+                await asyncio.sleep(0 if any(moved) else 0.001)
+        await self.meter.settle("error" if "error" in self.endings else "completed")
+        return self
+
+
+async def begin(issued, prompt=4, max_tokens=(36,), **fields):
+    return Generation(await admit(await caller_for(issued), work(prompt, max_tokens, **fields)), max_tokens)
+
+
+async def complete(issued, prompt=4, max_tokens=(36,), stops=None, **fields):
+    """The finished generation, or the refusal."""
+    try:
+        return await (await begin(issued, prompt, max_tokens, **fields)).run(stops)
+    except ApiError as refusal:
+        return refusal

@@ -1,0 +1,154 @@
+"""Hang-ups, a failing database and crashes."""
+
+import asyncio
+import threading
+
+import pytest
+from django.db import OperationalError
+
+from tests.apps.usage.pretend import begin, caller_for, complete, entries, work
+from tokenloft_apps import database
+from tokenloft_apps.usage import background, ledger, metering, recovery
+from tokenloft_apps.usage.allowances import GRANT_TOKENS
+
+
+def figures(entry):
+    return entry.outcome, entry.prompt_tokens, entry.cached_tokens, entry.generated_tokens
+
+
+def broken(*arguments):
+    raise OperationalError("the database is down")
+
+
+async def until(probe):
+    async with asyncio.timeout(20):
+        while not await probe():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+
+async def test_a_hang_up_is_billed_once_for_what_was_made(key_with, project):
+    key = await key_with()
+    generation = await begin(key, adapter="pet")
+    for _ in range(5):
+        generation.step(0)
+    await generation.meter.settle("cancelled", cached_tokens=3)
+    generation.step(0)
+    await generation.meter.settle("completed")
+    [entry] = await entries()
+    assert figures(entry) == ("cancelled", 4, 3, 5)
+    assert (entry.key_id, entry.project_id, entry.model, entry.adapter) == (key.key.id, project.id, "m", "pet")
+    assert 0 <= entry.first_token_ms <= entry.duration_ms
+
+
+async def test_a_request_that_never_ran_costs_nothing(key_with):
+    key = await key_with(tokens_per_day=40, tokens_per_minute=40)
+    await (await begin(key, 39)).meter.settle("error", prompt_tokens=0)
+    assert (await complete(key)).made == [36]
+    assert [figures(entry) for entry in await entries()] == [("error", 0, 0, 0), ("completed", 4, 0, 36)]
+
+
+async def test_a_stream_with_time_between_tokens_never_pauses(key_with):
+    generation = await begin(await key_with(), 4, (400,))
+    for _ in range(400):
+        assert generation.step(0)
+        assert generation.allowed[0] - generation.made[0] <= GRANT_TOKENS
+        await database.write(lambda: None)
+
+
+async def test_cancelling_during_admission_leaks_nothing(key_with, monkeypatch):
+    key = await key_with(concurrent_requests=1, tokens_per_day=40)
+    entered, proceed, open_entry = threading.Event(), threading.Event(), ledger.open_entry
+
+    def slow(*arguments):
+        entered.set()
+        proceed.wait(20)
+        return open_entry(*arguments)
+
+    monkeypatch.setattr(ledger, "open_entry", slow)
+    caller = await caller_for(key)
+    under_way, queued = (asyncio.create_task(metering.admit(caller, work())) for _ in range(2))
+    await asyncio.to_thread(entered.wait, 20)
+    under_way.cancel()
+    queued.cancel()
+    await asyncio.wait([under_way, queued])
+    proceed.set()
+    await database.write(lambda: None)
+    assert (await complete(key)).made == [36]
+    assert [figures(entry) for entry in await entries()] == [("cancelled", 0, 0, 0), ("completed", 4, 0, 36)]
+
+
+async def test_cancelling_a_settlement_does_not_stop_it(key_with):
+    generation, proceed = await begin(await key_with()), threading.Event()
+    database.queue_write(proceed.wait, 20)
+    settling = asyncio.create_task(generation.meter.settle("completed"))
+    await asyncio.sleep(0)
+    settling.cancel()
+    await asyncio.wait([settling])
+    proceed.set()
+    await database.write(lambda: None)
+    assert (await entries())[0].outcome == "completed"
+
+
+async def test_without_a_database_nothing_is_served_unbilled(key_with, monkeypatch):
+    key = await key_with()
+    running = await begin(key, 4, (8000,))
+    with monkeypatch.context() as outage:
+        for name in ("open_entry", "regrant", "close_entry"):
+            outage.setattr(ledger, name, broken)
+        refusal = await complete(key)
+        assert (refusal.status, refusal.headers) == (503, {"retry-after": "1"})
+        assert ((await running.run()).made, running.endings) == ([GRANT_TOKENS], ["error"])
+        with pytest.raises(OperationalError):
+            await metering.settle_leftovers()
+    await metering.settle_leftovers()
+    assert [figures(entry) for entry in await entries()] == [("error", 4, 0, GRANT_TOKENS)]
+
+
+async def begin_on(server_id, key, monkeypatch):
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(metering, "SERVER_ID", server_id)
+        await database.write(recovery.beat, server_id)
+        return await begin(key, 4, (8000,))
+
+
+async def test_a_restart_frees_a_crashed_servers_slot_and_bills_its_grant(key_with, monkeypatch):
+    key = await key_with(concurrent_requests=2)
+    with recovery.hold_life_lock("crashed"):
+        await begin_on("crashed", key, monkeypatch)
+    with recovery.hold_life_lock("alive"):
+        await begin_on("alive", key, monkeypatch)
+        await background.start()
+        assert [figures(entry) for entry in await entries()] == [("interrupted", 4, 0, GRANT_TOKENS), ("", 4, 0, 0)]
+        await begin(key)
+        await background.stop()
+    assert [entry.outcome for entry in await entries()] == ["interrupted", "", "interrupted"]
+
+
+async def test_a_silent_replica_loses_its_lease_and_may_generate_no_more(key_with, monkeypatch, clock):
+    key = await key_with()
+    silent = await begin_on("silent", key, monkeypatch)
+    clock.advance(seconds=16)
+    await begin_on("beating", key, monkeypatch)
+    assert await database.read(recovery.dead_servers, False) == set()
+    monkeypatch.setattr(background, "BEAT_SECONDS", 0.01)
+    monkeypatch.setattr(recovery, "LEASE", recovery.LEASE / 30)
+    await background.start()
+
+    async def recovered():
+        return (await entries())[0].outcome
+
+    await until(recovered)
+    await background.stop()
+    assert ((await silent.run()).made, silent.endings) == ([GRANT_TOKENS], ["error"])
+    assert [figures(entry) for entry in await entries()] == [("interrupted", 4, 0, GRANT_TOKENS), ("", 4, 0, 0)]
+
+
+async def test_with_no_broker_the_server_runs_the_schedule(key_with):
+    await complete(await key_with())
+    await background.start()
+
+    async def rolled_up():
+        return (await entries())[0].rolled_up
+
+    await until(rolled_up)
+    await background.stop()
