@@ -21,14 +21,17 @@ urlpatterns = [
     path("admin/", admin.site.urls),
     path("openapi.json", SpectacularJSONAPIView.as_view(), name="schema"),
     path("docs", SpectacularSwaggerView.as_view()),
+    path("v1/organization/", include("tokenloft_apps.tenants.api.urls")),
+    path("v1/organization/", include("tokenloft_apps.registry.api")),
+    path("v1/organization/", include("tokenloft_apps.usage.api")),
     path("", include("tokenloft_apps.adapters.urls")),
 ]
 
 
 def _error_view(status: int, message: str, page: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
-    def view(request: HttpRequest, **details: Exception) -> HttpResponse:
+    def view(request: HttpRequest, *args: Exception, **kwargs: Exception) -> HttpResponse:
         if not is_api_path(request.path):
-            return page(request, **details)
+            return page(request, *args, **kwargs)
         return error_response(ApiError(status, message.format(route=f"{request.method} {request.path}")))
 
     return view

@@ -1,0 +1,35 @@
+from django.urls import path
+from drf_spectacular.extensions import OpenApiAuthenticationExtension
+from drf_spectacular.openapi import AutoSchema
+
+from tokenloft_apps.tenants.api import audit_logs, keys, projects, service_accounts
+from tokenloft_apps.tenants.permissions import KeyAuthentication
+
+_PROJECT = "projects/<str:project_id>"
+
+urlpatterns = [
+    path("projects", projects.ProjectsView.as_view()),
+    path(_PROJECT, projects.ProjectView.as_view()),
+    path(f"{_PROJECT}/archive", projects.ArchiveView.as_view()),
+    path(f"{_PROJECT}/spend_limit", projects.SpendLimitView.as_view()),
+    path(f"{_PROJECT}/model_permissions", projects.ModelPermissionsView.as_view()),
+    path(f"{_PROJECT}/api_keys", keys.KeysView.as_view()),
+    path(f"{_PROJECT}/api_keys/<str:key_id>", keys.KeyView.as_view()),
+    path(f"{_PROJECT}/api_keys/<str:key_id>/rotate", keys.RotateView.as_view()),
+    path(f"{_PROJECT}/service_accounts", service_accounts.ServiceAccountsView.as_view()),
+    path(f"{_PROJECT}/service_accounts/<str:account_id>", service_accounts.ServiceAccountView.as_view()),
+    path(f"{_PROJECT}/service_accounts/<str:account_id>/api_keys", service_accounts.ServiceAccountKeysView.as_view()),
+    path("admin_api_keys", keys.AdminKeysView.as_view()),
+    path("admin_api_keys/<str:key_id>", keys.AdminKeyView.as_view()),
+    path("audit_logs", audit_logs.AuditLogsView.as_view()),
+]
+
+
+class BearerScheme(OpenApiAuthenticationExtension):  # type: ignore[no-untyped-call]
+    """Defining this is what tells the OpenAPI schema how keys travel."""
+
+    target_class = KeyAuthentication
+    name = "key"
+
+    def get_security_definition(self, auto_schema: AutoSchema) -> dict[str, str]:
+        return {"type": "http", "scheme": "bearer"}
