@@ -121,7 +121,7 @@ SPECTACULAR_SETTINGS = {
 
 # With no broker, `tokenloft_apps.usage.background` runs this schedule inside the server.
 CELERY_BROKER_URL = REDIS_URL
-CELERY_BEAT_SCHEDULE = {
+CELERY_BEAT_SCHEDULE: dict[str, dict[str, Any]] = {
     "roll-up": {"task": "tokenloft_apps.usage.tasks.roll_up", "schedule": 30},
     "retention": {"task": "tokenloft_apps.usage.tasks.apply_retention", "schedule": 3600},
 }

@@ -27,7 +27,7 @@ async def start() -> None:
     _loops.append(asyncio.create_task(_keep_beating()))
     if not settings.CELERY_BROKER_URL:
         for job in settings.CELERY_BEAT_SCHEDULE.values():
-            _loops.append(asyncio.create_task(_keep_running(str(job["task"]), float(job["schedule"]))))
+            _loops.append(asyncio.create_task(_keep_running(job["task"], job["schedule"])))
 
 
 async def stop() -> None:

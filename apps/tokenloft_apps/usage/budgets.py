@@ -13,6 +13,7 @@ from tokenloft_apps.registry.models import ServedModel
 from tokenloft_apps.registry.prices import PICODOLLARS_PER_CENT, dollars
 from tokenloft_apps.tenants.caller import Caller, Owner
 from tokenloft_apps.tenants.models import MAX_SPEND_CENTS
+from tokenloft_apps.usage import counters
 from tokenloft_apps.usage.models import IS_OPEN, Entry, Tally
 
 DAY, MONTH = "%Y-%m-%d", "%Y-%m"
@@ -34,10 +35,8 @@ def tally_ids(entry: Entry) -> list[str]:
 
 def charge(entry: Entry, amount: Amount) -> None:
     """Add to the entry's four tallies, also those with no limit: one may be set later in the day."""
-    ids = tally_ids(entry)
-    change = {"tokens": F("tokens") + amount.tokens, "cost": F("cost") + amount.cost}
-    if any(amount) and Tally.objects.filter(id__in=ids).update(**change) < len(ids):
-        Tally.objects.bulk_create([Tally(each, *amount) for each in ids], ignore_conflicts=True)
+    if any(amount):
+        counters.add_to_tallies(tally_ids(entry), amount.tokens, amount.cost)
 
 
 @dataclass
@@ -65,11 +64,9 @@ class Budgets:
     def __init__(self, caller: Caller, entry: Entry) -> None:
         self._entry = entry
         self._budgets = list(_budgets_of(caller, entry))
-        if self._budgets:
-            tallies = Tally.objects.in_bulk([budget.tally_id for budget in self._budgets])
-            for budget in self._budgets:
-                if tally := tallies.get(budget.tally_id):
-                    budget.used = budget.share_of(Amount(tally.tokens, tally.cost))
+        tallies = counters.read_tallies([budget.tally_id for budget in self._budgets])
+        for budget in self._budgets:
+            budget.used = budget.share_of(Amount(*tallies.get(budget.tally_id, (0, 0))))
 
     def affordable_tokens(self, *, after: Amount) -> int | None:
         """How many more tokens may be generated once `after` is charged. None if there is no bound."""

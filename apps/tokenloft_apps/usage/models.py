@@ -85,7 +85,7 @@ class RateBucket(models.Model):
 
     id = models.CharField(primary_key=True, max_length=60)  # "requests/key_..." or "tokens/proj_..."
     used = models.FloatField()
-    as_of = models.DateTimeField()
+    as_of = models.FloatField()  # Unix time
 
     def __str__(self) -> str:
         return self.id

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.tenants.caller import Caller, Owner
-from tokenloft_apps.usage.models import IS_OPEN, Entry, RateBucket
+from tokenloft_apps.usage import counters
 
 
 @dataclass
@@ -32,18 +32,17 @@ class Rates:
     """A caller's per-minute limits as they stand. Use it under the project's lock."""
 
     def __init__(self, caller: Caller, now: datetime) -> None:
-        self._now = now
+        self._now = now.timestamp()
         self._rates = [
             _Rate(owner, unit, f"{unit}/{subject_id}", limit)
             for owner, subject_id, limits in caller.limits_by_owner()
             for unit, limit in (("requests", limits.requests_per_minute), ("tokens", limits.tokens_per_minute))
             if limit is not None
         ]
-        buckets = RateBucket.objects.in_bulk([rate.bucket_id for rate in self._rates]) if self._rates else {}
+        buckets = counters.read_buckets([rate.bucket_id for rate in self._rates])
         for rate in self._rates:
-            if bucket := buckets.get(rate.bucket_id):
-                seconds = max((now - bucket.as_of).total_seconds(), 0)
-                rate.used = max(bucket.used - seconds * rate.limit / 60, 0)
+            used, as_of = buckets.get(rate.bucket_id, (0.0, self._now))
+            rate.used = max(used - max(self._now - as_of, 0) * rate.limit / 60, 0)
 
     def require_possible(self, **need: int) -> None:
         for rate in self._rates:
@@ -59,13 +58,9 @@ class Rates:
             raise ApiError(429, message, code="rate_limit_exceeded", headers=headers)
 
     def take(self, *, requests: int = 0, tokens: int = 0) -> None:
-        buckets = []
         for rate in self._rates:
             rate.used = max(rate.used + (requests if rate.unit == "requests" else tokens), 0)
-            buckets.append(RateBucket(rate.bucket_id, rate.used, self._now))
-        RateBucket.objects.bulk_create(
-            buckets, update_conflicts=True, unique_fields=["id"], update_fields=["used", "as_of"]
-        )
+        counters.write_buckets({rate.bucket_id: rate.used for rate in self._rates}, self._now)
 
     def headers(self) -> dict[str, str]:
         headers = {}
@@ -77,16 +72,15 @@ class Rates:
 
 
 def require_free_slot(caller: Caller) -> None:
-    for owner, subject_id, limits in caller.limits_by_owner():
-        if (limit := limits.concurrent_requests) is None:
-            continue
-        name = f"this {owner}'s concurrent_requests limit of {limit:,}"
-        if limit == 0:
-            raise _never_fits(f"It counts as 1 against {name}.")
-        if (
-            Entry.objects.filter(IS_OPEN, **{"project_id": caller.project_id, f"{owner}_id": subject_id}).count()
-            >= limit
-        ):
+    limits = {owner: limits.concurrent_requests for owner, _, limits in caller.limits_by_owner()}
+    if all(limit is None for limit in limits.values()):
+        return
+    counts = counters.count_open_entries(caller.key_id, caller.project_id)
+    for (owner, limit), count in zip(limits.items(), counts, strict=True):
+        if limit is not None and count >= limit:
+            name = f"this {owner}'s concurrent_requests limit of {limit:,}"
+            if limit == 0:
+                raise _never_fits(f"It counts as 1 against {name}.")
             message = f"You have reached {name}. Try again when a request ends."
             raise ApiError(429, message, code="rate_limit_exceeded", headers={"retry-after": "1"})
 

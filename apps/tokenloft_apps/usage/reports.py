@@ -33,7 +33,7 @@ def sum_usage(start: int, end: int, width: int, matching: Q, columns: Sequence[s
     """Unsaved roll-ups of `width` seconds, in which only `columns` are told apart. Several may share all of them."""
     entries = Entry.objects.filter(IS_CLOSED, matching)
 
-    def summed(rows: QuerySet[Any], requests: Count | Sum) -> QuerySet[Any, Any]:
+    def summed(rows: QuerySet[Any], requests: Count | Sum) -> Any:
         groups = rows.annotate(bucket=Trunc("started_at", _UNITS[width], tzinfo=UTC)).values("bucket", *columns)
         return groups.annotate(sum_requests=requests, **{f"sum_{name}": Sum(name) for name in TOKEN_COLUMNS})
 

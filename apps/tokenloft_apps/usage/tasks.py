@@ -12,12 +12,12 @@ from tokenloft_apps import database
 from tokenloft_apps.usage import rollups
 
 
-@shared_task
+@shared_task  # type: ignore[untyped-decorator]
 def roll_up() -> None:
     _repeat(rollups.roll_up_batch)
 
 
-@shared_task
+@shared_task  # type: ignore[untyped-decorator]
 def apply_retention() -> None:
     if settings.LEDGER_RETENTION_DAYS > 0:
         cutoff = timezone.now() - timedelta(days=settings.LEDGER_RETENTION_DAYS)

@@ -1,0 +1,62 @@
+"""Times what authentication, limits and the ledger add to one request on SQLite: authenticate, admit and settle."""
+
+import argparse
+import asyncio
+import statistics
+import time
+from decimal import Decimal
+
+import scratch_install  # noqa: F401
+
+from tokenloft_apps.registry import services as registry
+from tokenloft_apps.tenants import authentication, services
+from tokenloft_apps.tenants.audit import Actor
+from tokenloft_apps.usage.metering import Work, admit
+
+EVERY_LIMIT = {
+    "requests_per_minute": 10**9,
+    "tokens_per_minute": 10**9,
+    "concurrent_requests": 100,
+    "tokens_per_day": 10**9,
+    "tokens_per_month": 10**9,
+    "spend_limit_cents": 10**6,
+}
+
+
+def issue_key(limits: dict[str, int]) -> str:
+    actor = Actor.of_command()
+    return services.create_key(actor, services.create_project(actor, name="p", **limits), name="k", **limits).value
+
+
+async def one_request(key: str, key_is_cached: bool) -> float:
+    if not key_is_cached:
+        authentication.forget_callers()
+    started = time.perf_counter()
+    caller = await authentication.authenticate([(b"x-api-key", key.encode())], "inference")
+    work = Work(request_id="req_benchmark", kind="completions", model="m", prompt_tokens=100, max_tokens=(32,))
+    meter = await admit(caller, work)
+    meter.record(0, 20, finished=True)
+    await meter.settle("completed")
+    return (time.perf_counter() - started) * 1000
+
+
+async def measure(keys: dict[str, str], requests: int) -> None:
+    print(f"{'limits':<28}{'key':<12}{'median ms':>10}{'p95 ms':>10}")
+    for limits, key in keys.items():
+        for key_is_cached in (True, False):
+            times = [await one_request(key, key_is_cached) for _ in range(requests)]
+            median, p95 = statistics.median(times), statistics.quantiles(times, n=20)[-1]
+            print(f"{limits:<28}{'cached' if key_is_cached else 'looked up':<12}{median:>10.2f}{p95:>10.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=2000)
+    requests = parser.parse_args().requests
+    registry.declare_flag_model(["m"], "none")
+    registry.set_prices(Actor.of_command(), registry.find_model("m"), {"input": Decimal(1), "output": Decimal(2)})
+    asyncio.run(measure({"none": issue_key({}), "all six, on key and project": issue_key(EVERY_LIMIT)}, requests))
+
+
+if __name__ == "__main__":
+    main()
