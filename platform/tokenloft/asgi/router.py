@@ -10,7 +10,7 @@ from django.core.handlers.asgi import ASGIHandler
 from django.http import HttpResponseBase, StreamingHttpResponse
 from django.urls import URLPattern
 
-from tokenloft.messages import Receive, Scope, Send
+from tokenloft.messages import Application, Receive, Scope, Send
 
 
 async def _pulled_in_thread(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
@@ -37,7 +37,7 @@ class Router:
     def __init__(self, routes: Sequence[URLPattern]) -> None:
         self._routes = routes
         self._consumers = URLRouter(routes)
-        self._django = DjangoHandler()
+        self._django = cast(Application, DjangoHandler())
 
     def is_inference(self, scope: Scope) -> bool:
         path = scope["path"].lstrip("/")

@@ -42,6 +42,8 @@ class Request(WebRequest):
             self.application_queue.put_nowait({"type": "http.request", "body": b"", "more_body": False})
         else:
             super().requestReceived(command, path, version)
+            if self.transport is None:  # a WebSocket has taken it, and the channel will never hear of its end
+                self.channel.factory.channels.discard(self.channel)
 
     @property
     def is_over(self) -> bool:
