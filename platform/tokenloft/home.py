@@ -15,6 +15,14 @@ def prepare_home(configured: str) -> Path:
     return home
 
 
+def private_sqlite_file(home: Path) -> Path:
+    """Owner-only even in a home that others can read, as it holds login sessions. Its WAL inherits the mode."""
+    path = home / "tokenloft.sqlite3"
+    if not path.exists():
+        path.touch(mode=0o600)
+    return path
+
+
 def stored_secret_key(home: Path) -> str:
     path = home / "secret_key"
     if not path.exists():

@@ -5,7 +5,7 @@ from typing import Any
 import django_stubs_ext
 import environ
 
-from tokenloft.home import prepare_home, stored_secret_key
+from tokenloft.home import prepare_home, private_sqlite_file, stored_secret_key
 from tokenloft_apps import __version__
 
 django_stubs_ext.monkeypatch()  # lets ModelAdmin[Project] and its like be written at run time
@@ -77,9 +77,10 @@ AUTH_PASSWORD_VALIDATORS = [
 TIME_ZONE = "UTC"
 USE_I18N = False
 
-_database: dict[str, Any] = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(HOME / "tokenloft.sqlite3")}
 if env.str("DATABASE_URL", ""):
-    _database = env.db("DATABASE_URL")
+    _database: dict[str, Any] = env.db("DATABASE_URL")
+else:
+    _database = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(private_sqlite_file(HOME))}
 if _database["ENGINE"] == "django.db.backends.sqlite3":
     _database["OPTIONS"] = {
         # A deferred transaction that reads and then writes fails at once instead of waiting its turn.

@@ -26,7 +26,8 @@ def test_the_first_command_sets_up_a_private_home_without_torch(tmp_path):
     }
     ended = subprocess.run([sys.executable, "-c", FIRST_COMMAND], env=environment, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
-    assert (home.stat().st_mode & 0o777, (home / "secret_key").stat().st_mode & 0o777) == (0o700, 0o600)
+    assert home.stat().st_mode & 0o777 == 0o700
+    assert {path.stat().st_mode & 0o777 for path in home.iterdir()} == {0o600}
     with closing(sqlite3.connect(home / "tokenloft.sqlite3")) as database:
         assert database.execute("PRAGMA journal_mode").fetchone() == ("wal",)
         dump = "".join(database.iterdump())
