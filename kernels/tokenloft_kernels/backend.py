@@ -153,7 +153,7 @@ class Backend(ABC):
         """The token at each row's uniform quantile, or -1 for a row with no positive, finite total."""
 
     def capture(self, forward: Forward, width: int, plan: Plan) -> Forward:
-        """Returns a faster equivalent of `forward`, which maps [plan.tokens, width] to rows through this interface only.
+        """A faster equivalent of `forward`, which maps [plan.tokens, width] to rows through this interface only.
 
         The result may be overwritten by the next call.
         """

@@ -127,8 +127,10 @@ class ReferenceBackend(Backend):
             positions = torch.arange(length, device=qkv.device)
             behind = positions[span.start :, None] - positions  # [queries, keys]
             visible = (behind >= 0) & (behind < (spec.window or length)) if spec.causal else None
-            operands = (tensor.transpose(0, 1) for tensor in (query, key, value))
-            output = functional.scaled_dot_product_attention(*operands, visible, scale=spec.scale, enable_gqa=True)
+            query, key, value = (tensor.transpose(0, 1) for tensor in (query, key, value))
+            output = functional.scaled_dot_product_attention(
+                query, key, value, visible, scale=spec.scale, enable_gqa=True
+            )
             outputs.append(output.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 

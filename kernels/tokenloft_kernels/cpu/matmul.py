@@ -22,7 +22,7 @@ def to_panels(weight: Tensor) -> Tensor:
     """[outputs, inputs] to a view of shape [panels, inputs, ...] in the order that the kernels read."""
     if padding := -len(weight) % PANEL:
         weight = torch.nn.functional.pad(weight, (0, 0, 0, padding))
-    halves = weight.unflatten(0, (-1, 2, LANES))
+    halves: Tensor = weight.unflatten(0, (-1, 2, LANES))
     return halves.permute(0, 3, 2, 1) if weight.dtype == torch.bfloat16 else halves.permute(0, 3, 1, 2)
 
 

@@ -90,7 +90,7 @@ class _Call:
 
 
 def _emits(result: Any) -> Callable[[Callable[[_Call], Any]], Any]:
-    """Makes a function that writes IR callable from kernels. `result` is a type, or a function of the argument types."""
+    """Makes a function that writes IR callable from kernels, where it returns the type `result`."""
 
     def decorate(emit: Callable[[_Call], Any]) -> Any:
         def typer(_: Any, *kinds: Any) -> Any:
@@ -98,8 +98,7 @@ def _emits(result: Any) -> Callable[[Callable[[_Call], Any]], Any]:
                 value = emit(_Call(context, builder, kinds, cgutils.unpack_tuple(builder, packed[0])))
                 return context.get_dummy_value() if result == types.void else value
 
-            returned = result if isinstance(result, types.Type) else result(*kinds)
-            return returned(types.StarArgTuple.from_types(kinds)), generate
+            return result(types.StarArgTuple.from_types(kinds)), generate
 
         typer.__name__ = emit.__name__
         return intrinsic(prefer_literal=True)(typer)

@@ -1,0 +1,1 @@
+"""The registry of adapters: who owns which, and where their versions are stored."""

@@ -1,0 +1,1 @@
+"""The inference routes, their one pipeline, and the engines of this process."""

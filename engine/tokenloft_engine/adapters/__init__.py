@@ -1,0 +1,1 @@
+"""Adapters: reading what PEFT saved, and keeping it where a step can use it."""

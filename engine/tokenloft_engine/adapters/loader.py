@@ -1,0 +1,111 @@
+"""Moves adapters up the tiers, from storage to host memory to a slot, on a thread of its own."""
+
+import hashlib
+from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from tokenloft_engine.adapters.config import AdapterConfig
+from tokenloft_engine.adapters.files import read_folder, read_tensors
+from tokenloft_engine.adapters.fitting import fit
+from tokenloft_engine.adapters.weights import AdapterWeights, Replacement
+from tokenloft_engine.config import EngineConfig
+from tokenloft_engine.models.layers import EmbeddingChange, Linear, Norm
+from tokenloft_engine.models.transformer import Transformer
+from tokenloft_engine.request import Adapter
+from tokenloft_kernels import Lora, Matrix
+
+_UNCHANGED = Replacement(None, None)
+
+
+def content_digest(config: bytes, weights: bytes) -> str:
+    return hashlib.sha256(hashlib.sha256(config).digest() + hashlib.sha256(weights).digest()).hexdigest()
+
+
+class AdapterLoader:
+    """A slot is filled while steps run: no step reads a slot until it has been filled."""
+
+    def __init__(self, model: Transformer, config: EngineConfig) -> None:
+        self._model, self._config = model, config
+        self._linears = [module for module in model.modules() if isinstance(module, Linear)]
+        self._norms = [module for module in model.modules() if isinstance(module, Norm)]
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="adapter-loader")
+        self._in_memory: OrderedDict[str, AdapterWeights] = OrderedDict()  # least recently used first
+        self.bytes_in_memory = 0
+        if model.generates:
+            self._reserve(config.max_loras + 1)
+
+    def parse(self, config: bytes, weights: bytes) -> AdapterWeights:
+        """Checks the contents of PEFT's two files against this model. Any thread may call it."""
+        return fit(self._model, AdapterConfig(config), read_tensors(weights), self._config.max_lora_rank)
+
+    def open(self, folder: str | Path) -> Adapter:
+        """Checks a folder that PEFT saved, and returns what a Request needs to use it."""
+        files = read_folder(Path(folder))
+        virtual_tokens = self.parse(*files).virtual_tokens
+        return Adapter(
+            content_digest(*files), partial(self.parse, *files), 0 if virtual_tokens is None else len(virtual_tokens)
+        )
+
+    def fill(self, slot: int, adapter: Adapter | None) -> Future[None]:
+        return self._thread.submit(lambda: self._write(slot, self._fetch(adapter) if adapter else AdapterWeights()))
+
+    def forget(self, digest: str) -> None:
+        self._thread.submit(self._evict, digest)
+
+    def _reserve(self, slots: int) -> None:
+        backend, rank = self._model.backend, self._config.max_lora_rank
+        for linear in self._linears:
+            for name, columns in linear.columns.items():
+                linear.loras[name] = backend.allocate_lora(
+                    slots, rank, linear.matrix.inputs, columns.stop - columns.start
+                )
+        for norm in self._norms:
+            norm.reserve(slots)
+
+    def _fetch(self, adapter: Adapter) -> AdapterWeights:
+        weights = self._evict(adapter.digest) or adapter.read()
+        self._in_memory[adapter.digest] = weights
+        self.bytes_in_memory += weights.nbytes
+        while self.bytes_in_memory > self._config.adapter_cache_bytes:
+            self._evict(next(iter(self._in_memory)))
+        return weights
+
+    def _evict(self, digest: str) -> AdapterWeights | None:
+        if weights := self._in_memory.pop(digest, None):
+            self.bytes_in_memory -= weights.nbytes
+        return weights
+
+    def _write(self, slot: int, weights: AdapterWeights) -> None:
+        for linear in self._linears:
+            for name, held in linear.loras.items():
+                held.load(slot, weights.loras.get(name))
+        for norm in self._norms:
+            norm.load(slot, *weights.replacements.get(norm.name, _UNCHANGED))
+
+        tokens, head = self._model.tokens, self._model.head
+        assert head
+        lora = weights.loras.get(tokens.name)
+        change = EmbeddingChange(
+            self._pack(weights.replacements.get(tokens.name, _UNCHANGED).weight, None),
+            lora and Lora(self._to_device(lora.down), self._to_device(lora.up), self._optional(lora.gain)),
+            self._optional(weights.virtual_tokens),
+        )
+        tokens.changes[slot] = change if change.table or change.lora or change.virtual_tokens is not None else None
+        head.replacements[slot] = self._pack(
+            weights.replacements.get(head.name, _UNCHANGED).weight, head.projection.matrix.bias
+        )
+
+    def _pack(self, weight: Tensor | None, bias: Tensor | None) -> Matrix | None:
+        return (
+            None if weight is None else self._model.backend.pack(weight, None if bias is None else bias[: len(weight)])
+        )
+
+    def _to_device(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._model.backend.device, self._model.backend.dtype)
+
+    def _optional(self, tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else self._to_device(tensor)

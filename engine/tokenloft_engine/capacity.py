@@ -1,0 +1,39 @@
+"""How much memory is free, and how many KV pages an engine gets of it."""
+
+from pathlib import Path
+
+import psutil
+
+from tokenloft_engine.config import EngineConfig
+from tokenloft_engine.errors import ModelError
+
+_CGROUP_FILES = [  # (limit, use, the line of memory.stat for file pages that can be dropped), in cgroup v2 and v1
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_inactive_file"),
+]
+
+
+def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Bytes of host memory that this process can still take, within its container's limit."""
+    free: int = psutil.virtual_memory().available
+    for limit, use, droppable in _CGROUP_FILES:
+        try:
+            stats = dict(line.split() for line in (cgroup / use).with_name("memory.stat").read_text().splitlines())
+            used = int((cgroup / use).read_text()) - int(stats.get(droppable, 0))
+            free = min(free, int((cgroup / limit).read_text()) - used)
+        except (OSError, ValueError):  # no such version, or "max"
+            continue
+    return free
+
+
+def cache_pages(config: EngineConfig, max_length: int, page_size: int, bytes_per_token: int) -> int:
+    free = free_memory()
+    if config.kv_cache_tokens is None:
+        affordable = int(free * config.kv_memory_fraction) // (bytes_per_token * page_size)
+        return max(1, min(affordable, config.max_num_seqs * -(-max_length // page_size)))
+    if (needed := config.kv_cache_tokens * bytes_per_token) > free:
+        raise ModelError(
+            f"A KV cache of {config.kv_cache_tokens} tokens needs {needed / 2**30:.1f} GiB, "
+            f"but {free / 2**30:.1f} GiB are free."
+        )
+    return -(-config.kv_cache_tokens // page_size)

@@ -1,0 +1,27 @@
+"""An engine's settings."""
+
+from dataclasses import dataclass, fields
+
+from tokenloft_engine.errors import ModelError
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    device: str = "auto"
+    dtype: str = "auto"
+    attention_backend: str = "auto"
+    max_model_len: int | None = None  # a cap: a model with a shorter context keeps its own
+    max_num_seqs: int = 128
+    max_num_batched_tokens: int = 256  # a step's budget; on a CPU, more only makes running streams wait longer
+    kv_cache_tokens: int | None = None
+    kv_memory_fraction: float = 0.3  # of the memory that is free, when kv_cache_tokens is not given
+    chat_template: str | None = None
+    max_loras: int = 8  # adapters that one step can mix
+    max_lora_rank: int = 64
+    adapter_cache_bytes: int = 1 << 30  # of host memory, for adapters that are not in a slot
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, int | float) and not value > 0:
+                raise ModelError(f"{field.name} must be positive, not {value}.")

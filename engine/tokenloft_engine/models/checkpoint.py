@@ -1,0 +1,96 @@
+"""A model's weights on disk, read one tensor at a time."""
+
+import hashlib
+import json
+import pickle
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tokenloft_engine.errors import ModelError
+
+_FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
+_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+
+class Checkpoint:
+    """Knows which tensors have been taken, so that none is missing and none is left over unnoticed."""
+
+    def __init__(self, folder: Path, root: str) -> None:
+        self._folder, self._root = folder, root
+        self._readers = {self._key(name): read for path in _weight_files(folder) for name, read in _open(path)}
+        self._digests: dict[str, bytes] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return self._key(name) in self._readers
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        tensor = self.peek(name, *shape)
+        self._digests[self._key(name)] = hashlib.sha256(tensor.contiguous().view(torch.uint8).numpy().data).digest()
+        return tensor
+
+    def peek(self, name: str, *shape: int) -> Tensor:
+        if name not in self:
+            raise ModelError(f"The checkpoint in {self._folder} lacks the weight {name}.")
+        tensor = self._readers[self._key(name)]()
+        if tensor.shape != shape:
+            raise ModelError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}.")
+        if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
+            raise ModelError(f"{name} is {tensor.dtype}: quantized checkpoints are not supported.")
+        return tensor
+
+    def drop(self, name: str) -> None:
+        self._readers.pop(self._key(name), None)
+
+    def finish(self, unused: str) -> str:
+        """Checks that all was taken, and returns a fingerprint of it that does not depend on the sharding."""
+        if left := sorted(name for name in self._readers.keys() - self._digests if not re.search(unused, name)):
+            more = f" and {len(left) - 5} more" if len(left) > 5 else ""
+            raise ModelError(f"The checkpoint in {self._folder} has unexpected weights: {', '.join(left[:5])}{more}.")
+        self._readers.clear()
+        return hashlib.sha256(
+            b"".join(name.encode() + self._digests[name] for name in sorted(self._digests))
+        ).hexdigest()
+
+    def _key(self, name: str) -> str:
+        for old, new in _OLD_NAMES.items():
+            name = name.replace(old, new)
+        return name.removeprefix(f"{self._root}.")
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    for name in _FILE_NAMES:
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            return [folder / shard for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    raise ModelError(f"{folder} has no {' or '.join(_FILE_NAMES)}, whole or sharded.")
+
+
+def _open(path: Path) -> Iterator[tuple[str, Callable[[], Tensor]]]:
+    try:
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                names = file.keys()
+            yield from ((name, partial(_read_one, path, name)) for name in names)
+        else:
+            with path.open("rb") as raw:
+                zipped = raw.read(2) == b"PK"  # only that format can be mapped
+            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+            yield from ((name, tensor.detach) for name, tensor in tensors.items())
+    except pickle.UnpicklingError:
+        raise ModelError(f"{path} holds more than tensors, or is damaged, so it was not loaded.") from None
+    except (OSError, EOFError, RuntimeError, SafetensorError) as error:
+        raise ModelError(f"Cannot read {path}: {error}") from None
+
+
+def _read_one(path: Path, name: str) -> Tensor:
+    # Opened each time, because the pages of a file that stays mapped would double the memory in use while loading.
+    with safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(name)
+        return tensor

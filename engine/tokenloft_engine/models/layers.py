@@ -1,0 +1,144 @@
+"""The modules that hold weights. Each knows its name in the checkpoint, which is how adapters find it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tokenloft_engine.batch import Batch
+from tokenloft_engine.models.checkpoint import Checkpoint
+from tokenloft_engine.models.shape import Shape
+from tokenloft_kernels import Backend, Lora, LoraSlots, Matrix, NormSpec
+
+
+class Layer(nn.Module):
+    """A module that returns a tensor."""
+
+    __call__: Callable[..., Tensor]
+
+
+class Linear(Layer):
+    """One product that may stand for several of the checkpoint's layers, side by side."""
+
+    def __init__(self, backend: Backend, matrix: Matrix, widths: Mapping[str, int], order: Tensor | None = None):
+        super().__init__()
+        self.backend, self.matrix, self.order = backend, matrix, order
+        ends = accumulate(widths.values())
+        self.columns = {name: slice(end - width, end) for (name, width), end in zip(widths.items(), ends, strict=True)}
+        self.loras: dict[str, LoraSlots] = {}
+
+    @classmethod
+    def load(
+        cls,
+        checkpoint: Checkpoint,
+        backend: Backend,
+        inputs: int,
+        widths: Mapping[str, int],
+        *,
+        bias: bool = False,
+        transposed: bool = False,
+        order: Tensor | None = None,
+    ) -> "Linear":
+        def weight(name: str, width: int) -> Tensor:
+            return checkpoint.take(name, inputs, width).T if transposed else checkpoint.take(name, width, inputs)
+
+        def fuse(parts: list[Tensor]) -> Tensor:
+            fused = parts[0] if len(parts) == 1 else torch.cat(parts)
+            return fused if order is None else fused[order]
+
+        weights = fuse([weight(f"{name}.weight", width) for name, width in widths.items()])
+        biases = fuse([checkpoint.take(f"{name}.bias", width) for name, width in widths.items()]) if bias else None
+        return cls(backend, backend.pack(weights, biases), widths, order)
+
+    def forward(self, x: Tensor, slots: Tensor | None) -> Tensor:
+        """`slots` is each row's adapter slot, or None if no row has an adapter."""
+        out = self.backend.linear(x, self.matrix)
+        if slots is not None:
+            self.add_loras(x, out, slots)
+        return out
+
+    def add_loras(self, x: Tensor, out: Tensor, slots: Tensor) -> None:
+        for name, held in self.loras.items():
+            self.backend.add_lora(x, out[:, self.columns[name]], held, slots)
+
+
+class Norm(Layer):
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, shape: Shape, name: str, size: int) -> None:
+        super().__init__()
+        self.backend, self.name, self.offset = backend, name, shape.norm_offset
+
+        def row(part: str) -> Tensor:
+            return checkpoint.take(f"{name}.{part}", size).to(backend.device, torch.float32, copy=True)[None]
+
+        bias = row("bias") if shape.centered_norms else None
+        self.spec = NormSpec(row("weight") + self.offset, bias, shape.norm_epsilon, shape.centered_norms)
+
+    def reserve(self, slots: int) -> None:
+        """Gives each adapter slot its own row, which starts as the base model's."""
+        bias = None if self.spec.bias is None else self.spec.bias[:1].repeat(slots, 1)
+        self.spec = replace(self.spec, weight=self.spec.weight[:1].repeat(slots, 1), bias=bias)
+
+    def load(self, slot: int, weight: Tensor | None, bias: Tensor | None) -> None:
+        self.spec.weight[slot] = self.spec.weight[0] if weight is None else weight.float() + self.offset
+        if self.spec.bias is not None:
+            self.spec.bias[slot] = self.spec.bias[0] if bias is None else bias
+
+    def forward(self, x: Tensor, slots: Tensor | None, out: Tensor | None = None) -> Tensor:
+        return self.backend.norm(x, self.spec, slots, out)
+
+
+@dataclass(frozen=True)
+class EmbeddingChange:
+    """What one adapter does to the token embeddings."""
+
+    table: Matrix | None = None
+    lora: Lora | None = None  # `down` is [rank, vocabulary]
+    virtual_tokens: Tensor | None = None  # [count, width], standing before the prompt
+
+
+class TokenEmbedding(Layer):
+    def __init__(self, backend: Backend, name: str, table: Matrix, scale: float) -> None:
+        super().__init__()
+        self.backend, self.name, self.table, self.scale = backend, name, table, scale
+        self.changes: dict[int, EmbeddingChange | None] = {}  # by adapter slot
+
+    def forward(self, batch: Batch) -> Tensor:
+        plan = batch.plan
+        out = self.backend.lookup(self.table, plan.token_ids, plan.tokens)
+        if self.scale != 1:
+            out *= self.scale
+        for slot in {span.adapter_slot for span in plan.spans} if batch.adapted else ():
+            if (change := self.changes.get(slot)) is None:
+                continue
+            rows = (plan.adapter_slots[: plan.tokens] == slot).nonzero()[:, 0]
+            ids = plan.token_ids[rows]
+            if change.table:
+                out[rows] = self.backend.lookup(change.table, ids, len(ids)) * self.scale
+            if lora := change.lora:
+                out[rows] += lora.down.T[ids] @ lora.up.T * self.scale
+                if lora.gain is not None:
+                    out[rows] *= lora.gain
+            if change.virtual_tokens is not None:
+                virtual = rows[plan.positions[rows] < len(change.virtual_tokens)]
+                out[virtual] = change.virtual_tokens[plan.positions[virtual]]
+        return out
+
+
+class Head(Layer):
+    def __init__(self, name: str, projection: Linear) -> None:
+        super().__init__()
+        self.name, self.projection = name, projection
+        self.replacements: dict[int, Matrix | None] = {}  # by adapter slot
+
+    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        backend, logits = self.projection.backend, self.projection(hidden, None)
+        if any(batch.logit_slots):
+            slots = torch.from_numpy(np.array(batch.logit_slots, np.int32)).to(backend.device)
+            for slot in set(batch.logit_slots):
+                if replacement := self.replacements.get(slot):
+                    logits[slots == slot] = backend.linear(hidden[slots == slot], replacement)
+            self.projection.add_loras(hidden, logits, slots)
+        return logits

@@ -1,0 +1,58 @@
+"""Llama, and the families that differ from it in a setting or two."""
+
+from typing import Any
+
+from tokenloft_engine.models.rotary import rotary_from_config
+from tokenloft_engine.models.shape import LayerShape, Names, Shape, activation_named
+from tokenloft_engine.models.transformer import Transformer
+from tokenloft_kernels import AttentionSpec
+
+
+class LlamaForCausalLM(Transformer):
+    names = Names(
+        root="model",
+        tokens="embed_tokens",
+        final_norm="norm",
+        layer="layers",
+        attention_norm="input_layernorm",
+        qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        attention_out="self_attn.o_proj",
+        mlp_norm="post_attention_layernorm",
+        mlp_in=("mlp.gate_proj", "mlp.up_proj"),
+        mlp_out="mlp.down_proj",
+    )
+
+    @classmethod
+    def window(cls, config: Any, layer: int) -> int | None:
+        return None
+
+    @classmethod
+    def describe(cls, config: Any, max_length: int) -> Shape:
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        rotary = rotary_from_config(config, head_size, max_length)
+        return Shape(
+            vocab_size=config.vocab_size,
+            hidden_size=config.hidden_size,
+            mlp_size=config.intermediate_size,
+            layers=tuple(
+                LayerShape(
+                    AttentionSpec(heads, kv_heads, head_size, head_size**-0.5, cls.window(config, layer)), rotary
+                )
+                for layer in range(config.num_hidden_layers)
+            ),
+            activation=activation_named(config.hidden_act),
+            gated=True,
+            tied_embeddings=config.tie_word_embeddings,
+            norm_epsilon=config.rms_norm_eps,
+            qkv_bias=getattr(config, "attention_bias", False),
+            attention_out_bias=getattr(config, "attention_bias", False),
+            mlp_bias=getattr(config, "mlp_bias", False),
+        )
+
+
+class MistralForCausalLM(LlamaForCausalLM):
+    @classmethod
+    def window(cls, config: Any, layer: int) -> int | None:
+        window: int | None = config.sliding_window
+        return window

@@ -1,0 +1,70 @@
+"""Which class serves which architecture."""
+
+import pkgutil
+from importlib.metadata import entry_points
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
+
+from tokenloft_engine.errors import ModelError
+
+if TYPE_CHECKING:
+    from tokenloft_engine.models.transformer import Transformer
+
+ModelClass: TypeAlias = "type[Transformer] | str"
+
+_BUILT_IN = {
+    "BertModel": "bert:BertModel",
+    "CodeGenForCausalLM": "codegen:CodeGenForCausalLM",
+    "Gemma3ForCausalLM": "gemma3:Gemma3ForCausalLM",
+    "GPT2LMHeadModel": "gpt2:GPT2LMHeadModel",
+    "LlamaForCausalLM": "llama:LlamaForCausalLM",
+    "MistralForCausalLM": "llama:MistralForCausalLM",
+    "OPTForCausalLM": "opt:OPTForCausalLM",
+    "Phi3ForCausalLM": "phi3:Phi3ForCausalLM",
+    "Qwen2ForCausalLM": "qwen:Qwen2ForCausalLM",
+    "Qwen3ForCausalLM": "qwen:Qwen3ForCausalLM",
+    "RobertaModel": "bert:RobertaModel",
+    "XLMRobertaModel": "bert:RobertaModel",
+}
+
+
+class ModelRegistry:
+    """Registered classes win over the entry-point group `tokenloft.models`, which wins over the built-in ones."""
+
+    _registered: ClassVar[dict[str, ModelClass]] = {}
+    _importing: ClassVar[set[str]] = set()
+
+    @classmethod
+    def register_model(cls, architecture: str, model_class: ModelClass) -> None:
+        """`model_class` is a subclass of Transformer, or "module:Class" to import it only when it is needed."""
+        cls._registered[architecture] = model_class
+
+    @classmethod
+    def architectures(cls) -> list[str]:
+        return sorted({*_BUILT_IN, *entry_points(group="tokenloft.models").names, *cls._registered})
+
+    @classmethod
+    def resolve(cls, architecture: str) -> "type[Transformer]":
+        from tokenloft_engine.models.transformer import Transformer
+
+        sources: list[ModelClass] = [cls._registered[architecture]] if architecture in cls._registered else []
+        sources += [
+            f"{plugin.module}:{plugin.attr}" for plugin in entry_points(group="tokenloft.models", name=architecture)
+        ]
+        if architecture in _BUILT_IN:
+            sources.append(f"{__package__}.{_BUILT_IN[architecture]}")
+        # A plugin that is being imported may ask for the class that it replaces, to subclass it.
+        source = next((each for each in sources if each not in cls._importing), None)
+        if source is None:
+            raise ModelError(f"Unknown architecture {architecture!r}. Known: {', '.join(cls.architectures())}.")
+        model_class = cls._import(source) if isinstance(source, str) else source
+        if not (isinstance(model_class, type) and issubclass(model_class, Transformer)):
+            raise ModelError(f"The class registered for {architecture} is not a Transformer: {model_class!r}.")
+        return model_class
+
+    @classmethod
+    def _import(cls, name: str) -> object:
+        cls._importing.add(name)
+        try:
+            return pkgutil.resolve_name(name)
+        finally:
+            cls._importing.remove(name)

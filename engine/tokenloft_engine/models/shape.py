@@ -1,0 +1,87 @@
+"""The two statements that make a model family: what its layers are like, and what its weights are called."""
+
+from dataclasses import dataclass
+
+from tokenloft_engine.errors import ModelError
+from tokenloft_kernels import Activation, AttentionSpec, Rotary
+
+_ACTIVATIONS = {
+    "silu": Activation.SILU,
+    "swish": Activation.SILU,
+    "gelu": Activation.GELU,
+    "gelu_new": Activation.GELU_TANH,
+    "gelu_fast": Activation.GELU_TANH,
+    "gelu_pytorch_tanh": Activation.GELU_TANH,
+    "relu": Activation.RELU,
+}
+
+
+def activation_named(name: str) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise ModelError(f"The activation {name!r} is not supported. Known: {', '.join(_ACTIVATIONS)}.")
+    return _ACTIVATIONS[name]
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    attention: AttentionSpec
+    rotary: Rotary | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    vocab_size: int
+    hidden_size: int
+    mlp_size: int
+    layers: tuple[LayerShape, ...]
+    activation: Activation
+    gated: bool = False
+    tied_embeddings: bool = False
+
+    norm_epsilon: float
+    centered_norms: bool = False  # LayerNorm with a bias, rather than RMSNorm
+    norm_offset: float = 0.0  # added to every norm's stored weight
+    post_norm: bool = False  # norms follow each residual sum, rather than start each branch
+
+    qkv_bias: bool = False
+    attention_out_bias: bool = False
+    mlp_bias: bool = False
+    head_bias: bool = False
+    qkv_order: tuple[int, ...] | None = None  # the stored outputs that make [q | k | v], if not in that order
+
+    embedding_scale: float = 1.0
+    embedding_size: int | None = None  # if not hidden_size: then it is projected in and out
+    learned_positions: int = 0
+    position_offset: int = 0  # unused rows at the top of the position table
+    token_types: int = 0
+    final_norm: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Names:
+    """Module names in the checkpoint. A part that a family does not have is None."""
+
+    root: str  # what all names but the head's start with; a checkpoint of the bare model leaves it out
+    tokens: str
+    positions: str | None = None
+    token_types: str | None = None
+    embedding_norm: str | None = None
+    project_in: str | None = None
+    project_out: str | None = None
+    final_norm: str | None = None
+    head: str | None = "lm_head"
+
+    layer: str  # followed by the layer's number, and then one of the names below
+    attention_norm: str
+    qkv: tuple[str, ...]  # three, or one that is already fused
+    query_norm: str | None = None
+    key_norm: str | None = None
+    attention_out: str
+    attention_out_norm: str | None = None
+    mlp_norm: str | None  # None: the MLP runs beside attention, on the same normalized input
+    mlp_in: tuple[str, ...]  # if gated, the gate comes first
+    mlp_out: str
+    mlp_out_norm: str | None = None
+
+    transposed: bool = False  # the layers' matrices are stored [inputs, outputs]
+    unused: str = r"rotary_emb\.inv_freq$"  # matches stored buffers and heads that are known to be of no use

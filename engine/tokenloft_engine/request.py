@@ -1,0 +1,74 @@
+"""What goes into the engine and what comes out, as frozen plain data."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Literal
+
+from tokenloft_engine.sampling.params import SamplingParams
+
+if TYPE_CHECKING:
+    from tokenloft_engine.adapters.weights import AdapterWeights
+    from tokenloft_engine.sampling.guided import Grammar
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """An adapter by its content. `read` runs off the engine's thread, and only if the weights are not in memory."""
+
+    digest: str
+    read: Callable[[], "AdapterWeights"] = field(compare=False)
+    virtual_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    prompt: tuple[int, ...]
+    params: SamplingParams = field(default_factory=SamplingParams)
+    choice: int = 0  # requests that differ only in this draw different samples from one seed
+    embed: bool = False  # pool the prompt into one vector, and generate nothing
+    echo: str | None = None  # the prompt's text, to put before the output; with logprobs, the prompt is scored too
+    grammar: "Grammar | None" = None
+    adapter: Adapter | None = None
+
+    tenant: str = ""  # tenants share the engine fairly, and never share cached prefixes
+    weight: float = 1.0  # the tenant's share
+    priority: int = 0  # within the tenant; lower goes first
+    cache_salt: str = ""
+    allowance: int | None = None  # tokens to generate before pausing for Engine.extend; None never pauses
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    token_id: int
+    logprob: float | None  # None for a prompt's first token
+    top: tuple[tuple[int, float], ...] = ()  # (token id, logprob), best first
+    offset: int = 0  # where the token starts in the output's text
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What one step added to a request's output. The last one has a finish reason."""
+
+    request_id: str
+    token_ids: tuple[int, ...] = ()
+    text: str = ""
+    logprobs: tuple[TokenLogprob, ...] = ()
+    embedding: tuple[float, ...] = ()
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None  # the stop string or stop token id that ended it
+    error: str | None = None
+    cached_tokens: int | None = None  # of the prompt; None if the engine never began on it
+
+
+def merge(deltas: Iterable[Delta]) -> Delta:
+    """One request's deltas as a single one."""
+    parts = list(deltas)
+    return replace(
+        parts[-1],
+        token_ids=tuple(token for delta in parts for token in delta.token_ids),
+        text="".join(delta.text for delta in parts),
+        logprobs=tuple(entry for delta in parts for entry in delta.logprobs),
+    )

@@ -1,0 +1,89 @@
+"""How a request's tokens are chosen, and when it ends. Names and units are those of vLLM and Aphrodite."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tokenloft_engine.errors import RequestError
+
+# Inclusive. The two that must be positive start just above zero.
+_RANGES: dict[str, tuple[float, float]] = {
+    "max_tokens": (0, math.inf),
+    "min_tokens": (0, math.inf),
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "top_k": (-1, math.inf),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+    "logprobs": (0, 20),
+    "typical_p": (1e-6, 1),
+    "top_a": (0, 1),
+    "tfs": (0, 1),
+    "eta_cutoff": (0, 10_000),
+    "epsilon_cutoff": (0, 10_000),
+    "dynatemp_min": (0, 100),
+    "dynatemp_max": (0, 100),
+    "dynatemp_exponent": (0, 100),
+    "dry_multiplier": (0, 100),
+    "dry_base": (1, 100),
+    "dry_allowed_length": (0, math.inf),
+    "dry_range": (0, math.inf),
+    "xtc_threshold": (0, 1),
+    "xtc_probability": (0, 1),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    max_tokens: int | None = None  # None runs to the end of the context
+    min_tokens: int = 0
+    stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    kept_special_tokens: frozenset[int] = frozenset()  # shown even so: markup that a parser will read
+    logprobs: int | None = None  # how many alternatives to report with each token
+
+    seed: int | None = None
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 and -1 are off
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+    typical_p: float = 1.0
+    top_a: float = 0.0
+    tfs: float = 1.0
+    eta_cutoff: float = 0.0  # this and the next in units of 1e-4
+    epsilon_cutoff: float = 0.0
+    dynatemp_min: float = 0.0
+    dynatemp_max: float = 0.0  # 0 is off
+    dynatemp_exponent: float = 1.0
+    dry_multiplier: float = 0.0  # 0 is off
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_range: int = 0  # 0 is the whole context
+    dry_sequence_breaker_ids: frozenset[int] = frozenset()
+    xtc_threshold: float = 0.1
+    xtc_probability: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not low <= value <= high:
+                allowed = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
+                raise RequestError(f"{name} must be {allowed}, not {value}.", name)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}).", "min_tokens")
+        if self.dynatemp_min > self.dynatemp_max:
+            raise RequestError("dynatemp_min is above dynatemp_max.", "dynatemp_min")
+        if "" in self.stop:
+            raise RequestError("stop may not contain an empty string.", "stop")
+        if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
+            raise RequestError("logit_bias values must be between -100 and 100.", "logit_bias")

@@ -1,0 +1,190 @@
+"""Decides what each step computes.
+
+There is no prefill mode and no decode mode: a sequence has uncomputed tokens, and a step spends one budget on them.
+Sequences that lack a single token come first. The rest of the budget goes to the tenants that are owed most.
+"""
+
+from collections.abc import Iterator
+
+from tokenloft_engine.adapters.slot_table import SlotTable
+from tokenloft_engine.blocks import BlockPool
+from tokenloft_engine.fairness import LEAD, Account, Accounts
+from tokenloft_engine.sequence import Chunk, Sequence
+
+
+class Scheduler:
+    """Every sequence must fit the pool by itself, and an indivisible one the token budget too."""
+
+    def __init__(self, pool: BlockPool, slots: SlotTable, max_sequences: int, max_tokens: int) -> None:
+        self.pool, self.slots, self.max_tokens = pool, slots, max_tokens
+        self.seats = min(max_sequences, max(1, max_tokens - 1))  # a full house still leaves a token for a newcomer
+        self.preemptions = 0
+        self._accounts = Accounts()
+        self._parked: set[Sequence] = set()  # paused and without a seat: they must not hold up their tenant's queue
+        self._planned: dict[Sequence, Chunk] = {}
+        self._pages_in_progress: set[bytes] = set()
+
+    @property
+    def running(self) -> list[Sequence]:
+        return [sequence for account in self._accounts for sequence in account.running]
+
+    def add(self, sequence: Sequence) -> None:
+        if sequence.paused:
+            self._parked.add(sequence)
+        else:
+            self._accounts.enqueue(sequence)
+
+    def extend(self, sequence: Sequence, tokens: int) -> None:
+        sequence.allowance += tokens
+        if sequence in self._parked:
+            self._parked.remove(sequence)
+            self.add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self._parked:
+            self._parked.remove(sequence)
+        else:
+            self._accounts.remove(sequence)
+            self._release(sequence)
+
+    def plan(self) -> list[Chunk]:
+        self._planned, self._pages_in_progress = {}, set()
+        for account in sorted(self._accounts, key=lambda account: account.standing):
+            for sequence in list(account.running):
+                self._grow(sequence)
+        for sequence in self.running:
+            if sequence.uncomputed == 1 and self._ready(sequence):
+                self._planned[sequence] = Chunk(sequence, sequence.computed, sequence.computed + 1)
+
+        budget = self.max_tokens - len(self._planned)
+        contenders = [account for account in self._accounts if account.waiting or account.running]
+        admit_up_to = float("inf")
+        while budget and contenders:
+            account = min(contenders, key=lambda account: account.standing)
+            begun = (each for each in account.running if each not in self._planned and self._ready(each))
+            chosen = next(begun, None)
+            if chosen is None and account.counter <= admit_up_to:
+                chosen = self._admit_one(account)
+            if chosen is None:
+                contenders.remove(account)
+                if account.waiting:  # others may use what it cannot, but not for so long that it starves
+                    admit_up_to = min(admit_up_to, account.counter + LEAD)
+            elif chosen.divisible or chosen.uncomputed <= budget:
+                budget -= self._spend(chosen, budget) if self._ready(chosen) else 0
+            else:
+                break
+        return list(self._planned.values())
+
+    def record(self, chunk: Chunk) -> None:
+        """Notes that a planned chunk has been computed."""
+        sequence, size = chunk.sequence, self.pool.page_size
+        sequence.computed = chunk.end
+        self._accounts.charge(sequence, chunk.end)
+        if sequence.divisible:
+            for index in range(chunk.start // size, chunk.end // size):
+                self.pool.publish(sequence.pages[index], sequence.page_hash(index, size))
+
+    def _ready(self, sequence: Sequence) -> bool:
+        return not sequence.paused and self.slots.is_loaded(sequence.adapter_slot)
+
+    def _spend(self, sequence: Sequence, budget: int) -> int:
+        end, size = min(len(sequence.tokens), sequence.computed + budget), self.pool.page_size
+        self._planned[sequence] = Chunk(sequence, sequence.computed, end)
+        self._accounts.charge(sequence, end)  # now, so that the next pick in this step sees it
+        if sequence.divisible:
+            filled = range(sequence.computed // size, end // size)
+            self._pages_in_progress.update(sequence.page_hash(index, size) for index in filled)
+        return end - sequence.computed
+
+    def _grow(self, sequence: Sequence) -> None:
+        """Finds a page for the newest token, at the cost of whoever is owed least: possibly this very sequence."""
+        while (
+            sequence.pages and len(sequence.pages) < self.pool.pages_for(len(sequence.tokens)) and not sequence.paused
+        ):
+            if self.pool.free:
+                sequence.pages.append(self.pool.allocate())
+            else:
+                self._preempt(self._accounts.least_owed())
+
+    def _admit_one(self, account: Account) -> Sequence | None:
+        """Seats the tenant's next sequence. One with no adapter may pass those that only lack an adapter slot."""
+        slots_are_taken = False
+        for sequence in list(account.waiting):
+            adapter = sequence.request.adapter
+            if adapter and slots_are_taken:
+                continue
+            cached = list(self._cached_prefix(sequence))
+            if None in cached:  # it is being computed in this very step, and can be shared in the next
+                return None
+            pages = [page for page in cached if page is not None]
+            if self._make_room(sequence, pages, account):
+                self._seat(sequence, pages)
+                return sequence
+            if self.slots.can_pin(adapter):
+                return None
+            slots_are_taken = True
+        return None
+
+    def _cached_prefix(self, sequence: Sequence) -> Iterator[int | None]:
+        """The pages that need no computing; None for one that is in progress. The last token is always computed."""
+        size = self.pool.page_size
+        for index in range(int(min(len(sequence.tokens) - 1, sequence.needed_from)) // size):
+            page_hash = sequence.page_hash(index, size)
+            page = self.pool.find(page_hash)
+            if page is not None or page_hash in self._pages_in_progress:
+                yield page
+            if page is None:
+                return
+
+    def _make_room(self, sequence: Sequence, cached: list[int], account: Account) -> bool:
+        """Pre-empts as few as let `sequence` in, or none if all that may be pre-empted would not be enough."""
+        fresh_pages = self.pool.pages_for(len(sequence.tokens)) - len(cached)
+        seats_short, adapter = len(self.running) + 1 - self.seats, sequence.request.adapter
+        # A prompt that this step already pays for keeps its seat.
+        candidates = (
+            each for each in self._accounts.may_unseat(account) if each.uncomputed == 1 or each not in self._planned
+        )
+        victims: list[Sequence] = []
+        if not self.slots.can_pin(adapter):
+            eligible = list(candidates)
+            victims = self.slots.holders_of_one(eligible)
+            if not victims:
+                return False
+            candidates = (each for each in eligible if each not in victims)
+        while (
+            len(victims) < seats_short
+            or self.pool.free_after((page for victim in victims for page in victim.pages), cached) < fresh_pages
+        ):
+            if (victim := next(candidates, None)) is None:
+                return False
+            victims.append(victim)
+        for victim in victims:
+            self._preempt(victim)
+        return True
+
+    def _seat(self, sequence: Sequence, cached: list[int]) -> None:
+        self.pool.share(cached)
+        fresh_pages = self.pool.pages_for(len(sequence.tokens)) - len(cached)
+        sequence.pages = cached + [self.pool.allocate() for _ in range(fresh_pages)]
+        sequence.computed = len(cached) * self.pool.page_size
+        sequence.charged = max(sequence.charged, sequence.computed)
+        sequence.adapter_slot = self.slots.pin(sequence.request.adapter)
+        sequence.admitted_at = len(sequence.tokens)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = max(0, sequence.computed - sequence.virtual)
+        self._accounts.seat(sequence)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """Its full pages stay in the prefix cache until they are needed, so coming back is usually cheap."""
+        self.preemptions += 1
+        self._planned.pop(sequence, None)
+        self._release(sequence)
+        self._accounts.unseat(sequence)
+        if sequence.paused:
+            self._accounts.of(sequence).waiting.remove(sequence)
+            self._parked.add(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.pages)
+        self.slots.unpin(sequence.adapter_slot)
+        sequence.pages, sequence.computed, sequence.adapter_slot = [], 0, 0

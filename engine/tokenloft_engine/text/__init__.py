@@ -1,0 +1,1 @@
+"""Between text and tokens: tokenizing, chat templates, detokenizing, stop strings, and parsers of replies."""

@@ -1,0 +1,20 @@
+import pytest
+from hypothesis import settings
+
+from tests import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """checkpoints(family) is the folder of a tiny random model, made on first use."""
+    root = tmp_path_factory.mktemp("checkpoints")
+
+    def folder(family):
+        if not (root / family).exists():
+            tiny.save_model(root / family, family)
+        return root / family
+
+    return folder

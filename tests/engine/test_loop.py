@@ -1,0 +1,48 @@
+import asyncio
+
+import pytest
+
+from tests import tiny
+from tests.engine.conftest import greedy_request, load
+from tokenloft_engine import EngineLoop, EngineStoppedError, merge
+
+
+@pytest.fixture
+async def loop():
+    loop = EngineLoop()
+    yield loop
+    await loop.stop()
+
+
+async def outputs_of(job):
+    deltas = {}
+    async for arrived in job:
+        for index, delta in arrived:
+            deltas.setdefault(index, []).append(delta)
+    return [merge(deltas[index]) for index in sorted(deltas)]
+
+
+async def test_jobs_on_two_engines_take_turns(loop, engine, checkpoints, llama):
+    long = loop.submit(load(checkpoints("gpt2")), [greedy_request(index, tiny.prompt(5), 250) for index in range(400)])
+    short = await outputs_of(loop.submit(engine, [greedy_request("short", tiny.prompt(9))]))
+    long.abort()
+    assert short[0].token_ids == tiny.greedy(llama, tiny.prompt(9), 8)
+    assert "abort" in {output.finish_reason for output in await outputs_of(long)}
+
+
+async def test_a_refused_request_ends_alone(loop, engine):
+    outputs = await outputs_of(loop.submit(engine, [greedy_request("a", ()), greedy_request("b", (9,))]))
+    assert [(output.finish_reason, output.error) for output in outputs] == [
+        ("error", "prompt is empty."),
+        ("length", None),
+    ]
+
+
+async def test_when_the_thread_dies_every_stream_gets_an_error(loop, engine):
+    jobs = [loop.submit(engine, [greedy_request(name, (9,), 50, allowance=1)]) for name in "ab"]
+    loop.call(lambda: 1 / 0)
+    for (output,) in await asyncio.gather(*map(outputs_of, jobs)):
+        assert (output.finish_reason, output.error) == ("error", "The engine has stopped.")
+    assert not loop.alive
+    with pytest.raises(EngineStoppedError):
+        loop.submit(engine, [greedy_request("c", (9,))])

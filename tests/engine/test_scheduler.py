@@ -1,0 +1,209 @@
+"""The scheduler against a pretend model, whose cache remembers which prefix each position was computed from."""
+
+from collections import Counter
+from concurrent.futures import Future
+from itertools import count
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tokenloft_engine import Adapter, Request
+from tokenloft_engine.adapters.slot_table import SlotTable
+from tokenloft_engine.blocks import BlockPool
+from tokenloft_engine.scheduler import Scheduler
+from tokenloft_engine.sequence import Sequence
+
+PAGE = 4
+
+
+class Simulation:
+    def __init__(self, pages=400, seats=4, budget=64, slots=2):
+        self.pool, self.table = BlockPool(pages, PAGE), SlotTable(slots, self._fill)
+        self.scheduler = Scheduler(self.pool, self.table, seats, budget)
+        self.live, self.served, self.memory = [], Counter(), {}
+        self._loading, self._slots, self._ids = [], {0: None}, count()
+
+    def _fill(self, slot, adapter):
+        self._slots[slot] = "half-written"
+        self._loading.append((slot, adapter, future := Future()))
+        return future
+
+    def add(self, tenant, prompt, max_tokens, adapter=None, **fields):
+        number = next(self._ids)
+        prompt = (number,) * prompt if isinstance(prompt, int) else tuple(prompt)
+        request = Request(str(number), prompt, tenant=tenant, adapter=adapter and Adapter(adapter, None), **fields)
+        self.live.append(sequence := Sequence(request, max_tokens))
+        self.scheduler.add(sequence)
+        return sequence
+
+    def remove(self, sequence):
+        self.live.remove(sequence)
+        self.scheduler.remove(sequence)
+
+    def step(self):
+        for slot, adapter, future in self._loading:
+            self._slots[slot] = adapter
+            future.set_result(None)
+        self._loading = []
+        chunks = self.scheduler.plan()
+        assert sum(chunk.end - chunk.start for chunk in chunks) <= self.scheduler.max_tokens
+        assert len(self.scheduler.running) <= self.scheduler.seats
+        for chunk in chunks:
+            self._compute(chunk)
+        for chunk in chunks:
+            self._record(chunk)
+        assert self.pool.free + len({page for each in self.live for page in each.pages}) == self.pool.pages
+
+    def _compute(self, chunk):
+        sequence, request = chunk.sequence, chunk.sequence.request
+        assert chunk.start < chunk.end
+        assert not sequence.paused
+        assert self._slots[sequence.adapter_slot] == request.adapter
+        for position in range(chunk.end):
+            place = sequence.pages[position // PAGE], position % PAGE
+            content = request.tenant, request.adapter, hash(tuple(sequence.tokens[: position + 1]))
+            if position >= chunk.start:
+                self.memory[place] = content
+            assert self.memory[place] == content
+
+    def _record(self, chunk):
+        sequence = chunk.sequence
+        self.scheduler.record(chunk)
+        if chunk.reaches_end:
+            sequence.tokens.append(sum(sequence.tokens) % 2)
+            self.served[sequence.request.tenant] += 1
+            if sequence.generated == sequence.max_tokens:
+                self.remove(sequence)
+
+    def keep_backlogged(self, tenant, size, *request, **fields):
+        for _ in range(size - sum(each.request.tenant == tenant for each in self.live)):
+            self.add(tenant, *request, **fields)
+
+    def steps_until(self, done, limit, meanwhile=lambda: None):
+        for steps in range(limit):
+            if done():
+                return steps
+            meanwhile()
+            self.step()
+        pytest.fail(f"Still waiting after {limit} steps")
+
+
+arrivals = st.fixed_dictionaries(
+    {
+        "tenant": st.sampled_from("abc"),
+        "prompt": st.builds(
+            lambda same, tail: [0] * same + tail, st.integers(1, 14), st.lists(st.integers(0, 1), max_size=6)
+        ),
+        "max_tokens": st.integers(1, 12),
+        "adapter": st.sampled_from([None, None, "x", "y", "z"]),
+        "priority": st.integers(0, 1),
+        "weight": st.sampled_from([1, 3]),
+        "allowance": st.none() | st.integers(0, 4),
+    }
+)
+events = st.lists(
+    arrivals | st.tuples(st.sampled_from(["step", "step", "abort", "extend"]), st.integers(1, 9)),
+    min_size=20,
+    max_size=70,
+)
+machines = st.builds(Simulation, st.integers(8, 20), st.integers(1, 6), st.integers(1, 24), st.integers(1, 2))
+
+
+def play(simulation, script):
+    for event in script:
+        if isinstance(event, dict):
+            simulation.add(**event)
+        elif event[0] == "step":
+            for _ in range(event[1]):
+                simulation.step()
+        elif simulation.live:
+            sequence = simulation.live[event[1] % len(simulation.live)]
+            simulation.remove(sequence) if event[0] == "abort" else simulation.scheduler.extend(sequence, event[1])
+
+
+@settings(max_examples=150)
+@given(machines, events)
+def test_everything_finishes_and_nothing_leaks(simulation, script):
+    play(simulation, script)
+    simulation.steps_until(lambda: all(each.paused for each in simulation.live), 4000)
+    for sequence in simulation.live:
+        simulation.scheduler.extend(sequence, 99)
+    simulation.steps_until(lambda: not simulation.live, 4000)
+    assert sorted(simulation.pool.allocate() for _ in range(simulation.pool.pages)) == list(
+        range(simulation.pool.pages)
+    )
+    assert all(slot.pins == 0 for slot in simulation.table._slots.values())
+
+
+@settings(max_examples=40)
+@given(machines, events, st.sampled_from([None, "w"]), st.sampled_from(["a", "flood"]))
+def test_an_endless_flood_of_small_requests_starves_nobody(simulation, script, adapter, flooder):
+    play(simulation, script)
+    waiting = [each for each in simulation.live if each.request.allowance is None]
+    simulation.steps_until(
+        lambda: not set(waiting) & set(simulation.live),
+        8000,
+        meanwhile=lambda: simulation.keep_backlogged(flooder, 40, 2, 3, adapter, priority=1),
+    )
+
+
+@pytest.mark.parametrize(("seats", "pages", "tokens"), [(1, 400, 20), (4, 400, 20), (8, 400, 150), (16, 60, 40)])
+def test_backlogged_tenants_are_served_by_weight(seats, pages, tokens):
+    simulation = Simulation(pages, seats)
+    for _ in range(6000 // min(seats, 6)):
+        simulation.keep_backlogged("light", 20, 8, tokens, weight=1)
+        simulation.keep_backlogged("heavy", 20, 8, tokens, weight=3)
+        simulation.step()
+    assert simulation.served["heavy"] / simulation.served["light"] == pytest.approx(3, rel=0.1)
+
+
+@pytest.mark.parametrize(("seats", "pages"), [(4, 4000), (64, 100)])
+def test_a_quiet_tenant_preempts_a_flood_at_once(seats, pages):
+    simulation = Simulation(pages, seats)
+    simulation.keep_backlogged("flood", 48, 30, 300)
+    for _ in range(20):
+        simulation.step()
+    quiet = simulation.add("quiet", 40, 4)
+    assert simulation.steps_until(lambda: quiet.generated, 10) == 1
+
+
+def test_idle_time_earns_no_credit():
+    simulation = Simulation(seats=4)
+    simulation.add("late", 4, 2)
+    for step in range(1200):
+        simulation.keep_backlogged("early", 10, 4, 20)
+        if step == 800:
+            simulation.served.clear()
+        if step >= 800:
+            simulation.keep_backlogged("late", 10, 4, 20)
+        simulation.step()
+    assert simulation.served["late"] / simulation.served["early"] == pytest.approx(1, rel=0.15)
+
+
+def test_a_lone_tenant_gets_every_seat_whatever_its_weight():
+    simulation = Simulation(seats=4)
+    simulation.add("heavy", 4, 50, weight=100)
+    simulation.keep_backlogged("light", 10, 4, 50)
+    for _ in range(30):
+        simulation.step()
+        assert len(simulation.scheduler.running) == 4
+
+
+def test_priority_orders_requests_only_within_a_tenant():
+    simulation = Simulation(seats=1)
+    plain, urgent = simulation.add("a", 4, 2), simulation.add("a", 4, 2, priority=-5)
+    neighbour = simulation.add("b", 4, 2, priority=9)
+    order = []
+    while simulation.live:
+        simulation.step()
+        order += [each for each in simulation.scheduler.running if each not in order]
+    assert order == [urgent, neighbour, plain]
+
+
+def test_base_requests_pass_one_that_waits_for_an_adapter_slot():
+    simulation = Simulation(slots=1)
+    sequences = [simulation.add("a", 4, 20, adapter) for adapter in ("x", "y", "x", None)]
+    for _ in range(5):
+        simulation.step()
+    assert [each.generated > 0 for each in sequences] == [True, False, False, True]
