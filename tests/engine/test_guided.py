@@ -9,7 +9,6 @@ import pytest
 from tests import tiny
 from tests.engine.test_parsers import parse
 from tokenloft_engine import Request, RequestError, SamplingParams
-from tokenloft_engine.sampling.guided import bounded_schema
 from tokenloft_engine.text.tool_formats import HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED
 
 SCHEMA = {
@@ -78,13 +77,13 @@ def test_what_cannot_be_enforced_is_refused(engine, kind, source):
 @pytest.mark.parametrize("tool_format", [HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED])
 def test_forced_tool_calls_parse_back(engine, tool_format, many):
     added = engine.tokenizer.added_ids
-    source = tool_format.grammar({"f": bounded_schema(SCHEMA), "g": bounded_schema(SCHEMA)}, many, added)
+    grammar = engine.grammars.compile_calls(tool_format, {"f": SCHEMA, "g": SCHEMA}, many)
     markup = frozenset(added[text] for text in tool_format.markup if text in added)
     ending = dict.fromkeys([2, *engine.tokenizer.encode("]")], 3)
     names = set()
     for text in texts(
         engine,
-        engine.grammars.compile("lark", source),
+        grammar,
         kept_special_tokens=markup,
         logit_bias=ending,
         temperature=1,

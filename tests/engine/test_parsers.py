@@ -45,7 +45,7 @@ REPLIES = [
 
 def parse(tool_format, pieces, cut=False, max_calls=None):
     parser, content, calls = ToolParser(tool_format, {"f", "g"}, max_calls), "", []
-    for text, deltas in [*map(parser.feed, pieces), parser.finish(cut)]:
+    for text, deltas in [*map(parser.feed, pieces), (parser.finish(cut), [])]:
         content += text
         for number, name, arguments in deltas:
             assert (name is not None) == (number == len(calls))

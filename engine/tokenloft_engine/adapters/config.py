@@ -58,10 +58,6 @@ class AdapterConfig:
     def get(self, name: str, default: Any = None) -> Any:
         return self._options.get(name, default)
 
-    def canonical(self) -> bytes:
-        """The same options whatever editor saved them. Patterns keep their order, in which they are tried."""
-        return json.dumps(dict(sorted(self._options.items()))).encode()
-
     def rank(self, module: str) -> int:
         return int(self._by_pattern("rank_pattern", module, self.get("r", 8)))
 
@@ -97,7 +93,7 @@ class AdapterConfig:
         for name, value in self._options.items():
             if name in _TYPES and type(value) not in _TYPES[name]:
                 raise AdapterError(f"{name} in adapter_config.json cannot be {json.dumps(value)[:80]}.")
-            # PEFT turns variants on with a flag or a nested value. Unknown numbers and strings only tune or describe.
+            # PEFT turns variants on with a flag or a nested value. Other values only tune or describe.
             if name not in _TYPES and name not in _WITHOUT_EFFECT and isinstance(value, bool | list | dict) and value:
                 raise AdapterError(f"The PEFT option {name} is not supported.")
         numbers = {"lora_alpha": [self.get("lora_alpha", 8)]}

@@ -1,28 +1,24 @@
 """Moves adapters up the tiers, from storage to host memory to a slot, on a thread of its own."""
 
-import hashlib
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
+import safetensors.torch
 from torch import Tensor
 
 from tokenloft_engine.adapters.config import AdapterConfig
-from tokenloft_engine.adapters.files import read_folder, read_tensors
+from tokenloft_engine.adapters.files import WEIGHTS_FILE, content_digest, read_folder
 from tokenloft_engine.adapters.fitting import fit
 from tokenloft_engine.adapters.weights import AdapterWeights, Replacement
 from tokenloft_engine.config import EngineConfig
+from tokenloft_engine.errors import AdapterError
 from tokenloft_engine.models.layers import EmbeddingChange, Linear, Norm
 from tokenloft_engine.models.transformer import Transformer
 from tokenloft_engine.request import Adapter
 from tokenloft_kernels import Lora, Matrix
 
 _UNCHANGED = Replacement(None, None)
-
-
-def content_digest(config: bytes, weights: bytes) -> str:
-    return hashlib.sha256(hashlib.sha256(config).digest() + hashlib.sha256(weights).digest()).hexdigest()
 
 
 class AdapterLoader:
@@ -34,24 +30,34 @@ class AdapterLoader:
         self._norms = [module for module in model.modules() if isinstance(module, Norm)]
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="adapter-loader")
         self._in_memory: OrderedDict[str, AdapterWeights] = OrderedDict()  # least recently used first
+        self._in_slots: dict[int, str | None] = {}
         self.bytes_in_memory = 0
         if model.generates:
             self._reserve(config.max_loras + 1)
 
     def parse(self, config: bytes, weights: bytes) -> AdapterWeights:
         """Checks the contents of PEFT's two files against this model. Any thread may call it."""
-        return fit(self._model, AdapterConfig(config), read_tensors(weights), self._config.max_lora_rank)
+        return fit(self._model, AdapterConfig(config), _read_tensors(weights), self._config.max_lora_rank)
 
     def open(self, folder: str | Path) -> Adapter:
-        """Checks a folder that PEFT saved, and returns what a Request needs to use it."""
+        """Checks a folder that PEFT saved, and returns what a Request needs to use it. The files must stay there."""
         files = read_folder(Path(folder))
-        virtual_tokens = self.parse(*files).virtual_tokens
-        return Adapter(
-            content_digest(*files), partial(self.parse, *files), 0 if virtual_tokens is None else len(virtual_tokens)
-        )
+        digest = content_digest(*files)
+
+        def read() -> AdapterWeights:
+            if content_digest(*(current := read_folder(Path(folder)))) != digest:
+                raise AdapterError("The adapter's files have changed since they were checked.")
+            return self.parse(*current)
+
+        return Adapter(digest, read, self.parse(*files).virtual_count)
 
     def fill(self, slot: int, adapter: Adapter | None) -> Future[None]:
+        self._in_slots[slot] = adapter.digest if adapter else None
         return self._thread.submit(lambda: self._write(slot, self._fetch(adapter) if adapter else AdapterWeights()))
+
+    def digests(self) -> set[str]:
+        """Of the adapters in host memory or in a slot. Any thread may call it."""
+        return {*self._in_memory.copy(), *filter(None, self._in_slots.copy().values())}
 
     def forget(self, digest: str) -> None:
         self._thread.submit(self._evict, digest)
@@ -109,3 +115,10 @@ class AdapterLoader:
 
     def _optional(self, tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else self._to_device(tensor)
+
+
+def _read_tensors(data: bytes) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load(data)
+    except Exception as error:  # a damaged header fails in many ways
+        raise AdapterError(f"{WEIGHTS_FILE} is damaged or cut short: {error}") from None

@@ -28,6 +28,10 @@ class AdapterWeights:
         return max((len(lora.down) for lora in self.loras.values()), default=0)
 
     @property
+    def virtual_count(self) -> int:
+        return 0 if self.virtual_tokens is None else len(self.virtual_tokens)
+
+    @property
     def nbytes(self) -> int:
         parts = [self.virtual_tokens]
         parts += [part for lora in self.loras.values() for part in (lora.down, lora.up, lora.gain, lora.shift)]

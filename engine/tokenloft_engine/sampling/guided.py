@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tokenloft_engine.errors import RequestError
 from tokenloft_engine.text.tokenizer import Tokenizer
+from tokenloft_engine.text.tool_formats import ToolFormat
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -19,11 +20,7 @@ GrammarKind = Literal["json", "regex", "choice", "grammar", "lark"]
 
 # One space after a separator and no other whitespace: a model that loves newlines cannot stall on them.
 _JSON_STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-
-
-def bounded_schema(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """The schema with our options in place of any of its own, which could loosen it."""
-    return {**schema, "x-guidance": _JSON_STYLE}
+_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 
 class Guide:
@@ -85,10 +82,7 @@ class GrammarCompiler:
 
         try:
             if kind == "json":
-                source = json.loads(source) if isinstance(source, str) else source
-                if not isinstance(source, dict):
-                    raise ValueError("a JSON schema must be an object")
-                source = bounded_schema(source)
+                source = _bounded(source)
             elif not source:
                 raise ValueError("it is empty")
             text = source if isinstance(source, str) else json.dumps(source, ensure_ascii=False)
@@ -102,6 +96,24 @@ class GrammarCompiler:
         except (ValueError, RecursionError) as error:
             raise RequestError(f"{param or 'The grammar'} cannot be used: {_first_line(str(error))}", param) from None
         return Grammar(matcher)
+
+    def compile_calls(
+        self, tool_format: ToolFormat, parameters: Mapping[str, Any], many: bool, otherwise: Any = None
+    ) -> Grammar:
+        """Calls to the functions that `parameters` names. With `otherwise`, JSON of that schema may come instead."""
+        schemas = {name: _bounded((each or _NO_ARGUMENTS) | {"type": "object"}) for name, each in parameters.items()}
+        start = "calls" if otherwise is None else f"calls | answer\nanswer: %json {json.dumps(_bounded(otherwise))}"
+        return self.compile(
+            "lark", f"start: {start}\n{tool_format.grammar(schemas, many, self._tokenizer.added_ids)}", "tools"
+        )
+
+
+def _bounded(schema: Any) -> dict[str, Any]:
+    """The schema with our options in place of any of its own, which could loosen it."""
+    schema = json.loads(schema) if isinstance(schema, str) else schema
+    if not isinstance(schema, dict):
+        raise ValueError("a JSON schema must be an object")
+    return {**schema, "x-guidance": _JSON_STYLE}
 
 
 def _first_line(message: str) -> str:

@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
-
 
 @dataclass(frozen=True)
 class ToolFormat:
@@ -32,7 +30,7 @@ class ToolFormat:
         return code if self.short_ids else f"call_{code}"
 
     def grammar(self, schemas: Mapping[str, Mapping[str, Any]], many: bool, token_ids: Mapping[str, int]) -> str:
-        """In llguidance's Lark: one call, or one and more, to the functions that `schemas` describes by name."""
+        """Lark rules for `calls`: one, or one and more, to the functions that `schemas` describes by name."""
 
         def spell(parts: Sequence[str], **placeholders: str) -> str:
             return " ".join(
@@ -41,16 +39,12 @@ class ToolFormat:
             )
 
         calls = f"call ({spell([self.separator])} call)*" if self.separator else "call+"
-        rules = [f"start: {spell(self.layout, CALLS=calls if many else 'call')}"]
+        rules = [f"calls: {spell(self.layout, CALLS=calls if many else 'call')}"]
         rules.append("call: " + " | ".join(f"call{index}" for index in range(len(schemas))))
         for index, (name, schema) in enumerate(schemas.items()):
             rules.append(f"call{index}: {spell(self.call, NAME=json.dumps(name), ARGUMENTS=f'arguments{index}')}")
             rules.append(f"arguments{index}: %json {json.dumps(schema)}")
         return "\n".join(rules)
-
-
-def arguments_schema(parameters: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    return {**parameters, "type": "object"} if parameters else _NO_ARGUMENTS
 
 
 def _object(key: str) -> tuple[str, ...]:

@@ -56,14 +56,14 @@ class ToolParser:
             self._state(character)
         return self._drain()
 
-    def finish(self, cut: bool) -> tuple[str, list[CallDelta]]:
-        """`cut` says that the reply was stopped by a limit: then the beginning of a call is not content."""
+    def finish(self, cut: bool) -> str:
+        """The last of the content. `cut` says that a limit stopped the reply: the start of a call is then dropped."""
         partial_opener = self._scanner.flush()
         if not cut or self._state == self._start:
             self._content.append(("" if self._state == self._between else self._held) + partial_opener)
         elif self._state == self._object and not self._marked and not self._may_be_header():
             self._content.append(self._held)
-        return self._drain()
+        return self._drain()[0]
 
     def _drain(self) -> tuple[str, list[CallDelta]]:
         content, deltas, self._content, self._deltas = "".join(self._content), self._deltas, [], []
