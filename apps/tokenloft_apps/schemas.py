@@ -15,7 +15,7 @@ class Schema(serializers.Serializer[Any]):
 
     @classmethod
     def read_body(cls, request: Request) -> dict[str, Any]:
-        return cls._checked(request.data)
+        return cls.read(request.data)
 
     @classmethod
     def read_query(cls, request: Request) -> dict[str, Any]:
@@ -24,10 +24,10 @@ class Schema(serializers.Serializer[Any]):
         for name, field in cls().fields.items():
             if values := sent.getlist(name) + sent.getlist(f"{name}[]"):
                 query[name] = values if isinstance(field, serializers.ListField) else values[-1]
-        return cls._checked(query)
+        return cls.read(query)
 
     @classmethod
-    def _checked(cls, data: Any) -> dict[str, Any]:
+    def read(cls, data: Any) -> dict[str, Any]:
         schema = cls(data=data)
         schema.is_valid(raise_exception=True)
         return dict(schema.validated_data)

@@ -1,0 +1,154 @@
+"""`/v1/adapters`"""
+
+from functools import partial
+from typing import Any
+
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.parsers import MultiPartParser
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from tokenloft_apps.adapters import lookup, services, uploads
+from tokenloft_apps.adapters.lookup import Usable
+from tokenloft_apps.errors import ApiError
+from tokenloft_apps.inference.runtime import BaseModel, runtime
+from tokenloft_apps.inference.targets import not_found
+from tokenloft_apps.paging import list_of, list_response
+from tokenloft_apps.rest import JsonParser
+from tokenloft_apps.schemas import Deleted, Schema, constant
+from tokenloft_apps.tenants.caller import Caller
+from tokenloft_apps.tenants.models import Project
+from tokenloft_apps.tenants.permissions import admin_or_scope, request_actor, request_caller
+
+
+class Owner(Schema):
+    project = serializers.CharField(required=False, help_text="For the admin: a project's id. Without it, shared.")
+
+
+class AdapterQuery(Owner):
+    after = serializers.CharField(required=False, help_text="The last id of the page before.")
+    limit = serializers.IntegerField(min_value=1, max_value=10_000, default=1000)
+
+
+class NewAdapter(Owner):
+    name = serializers.CharField()
+    base_model = serializers.CharField(required=False, help_text="By default, the first model.")
+    replace = serializers.BooleanField(default=False, help_text="Replace an adapter of this name, if there is one.")
+    files = serializers.ListField(
+        child=serializers.FileField(allow_empty_file=True), required=False, help_text="PEFT's files, or one zip."
+    )
+    source = serializers.CharField(required=False, help_text="For the admin: a hub id or a folder on the server.")  # type: ignore[assignment]
+
+
+class AdapterObject(Schema):
+    object = constant("adapter")
+    id = serializers.CharField()
+    name = serializers.CharField()
+    project = serializers.CharField(source="project_id", allow_null=True, help_text="Null for a shared adapter.")
+    base_model = serializers.CharField()
+    kind = serializers.CharField(help_text="`lora` or `prompt`.")
+    rank = serializers.IntegerField()
+    virtual_tokens = serializers.IntegerField()
+    bytes = serializers.IntegerField(source="size")
+    version = serializers.IntegerField()
+    digest = serializers.CharField()
+    created_at = serializers.IntegerField(source="created")
+    status = serializers.SerializerMethodField(help_text="`ready`, or `unavailable` with a `reason`.")
+    reason = serializers.CharField(source="why_unusable", allow_null=True)
+
+    def get_status(self, adapter: Usable) -> str:
+        return "ready" if adapter.base else "unavailable"
+
+
+def base_for(caller: Caller, name: str | None) -> BaseModel:
+    runtime.require_ready()
+    base = runtime.find(name) if name else next(iter(runtime.models), None)
+    if base is None or not caller.may_use_any(base.names):
+        error = not_found(name or "")
+        error.param = "base_model"
+        raise error
+    return base
+
+
+def _owner(caller: Caller, fields: dict[str, Any]) -> Project | None:
+    project_id = fields.get("project", caller.project_id)
+    if project_id != caller.project_id:
+        caller.require_admin()
+    if project_id is None:
+        return None
+    if (project := Project.objects.filter(id=project_id).first()) is None:
+        raise ApiError(404, f"There is no project {project_id!r}.", param="project")
+    return project
+
+
+def _is_open_to(caller: Caller, adapter: Usable) -> bool:
+    return caller.may_use_any((adapter.name, *(adapter.base.names if adapter.base else [adapter.base_model])))
+
+
+class AdaptersView(APIView):
+    permission_classes = [admin_or_scope("adapters")]
+    parser_classes = [MultiPartParser, JsonParser]
+
+    @extend_schema(operation_id="adapters_list", parameters=[AdapterQuery], responses=list_of(AdapterObject))
+    def get(self, request: Request) -> Response:
+        """A project's own adapters and the shared ones. For the admin without `project`, all."""
+        caller, query = request_caller(request), AdapterQuery.read_query(request)
+        project = _owner(caller, query)
+        adapters = [
+            each
+            for each in (lookup.visible_to(project.id) if project else lookup.everything())
+            if _is_open_to(caller, each)
+        ]
+        if after := query.get("after"):
+            if after not in (ids := [adapter.id for adapter in adapters]):
+                raise ApiError(400, f"Invalid 'after': nothing in this list has the id {after!r}.", param="after")
+            adapters = adapters[ids.index(after) + 1 :]
+        return list_response(AdapterObject, adapters[: query["limit"]], has_more=len(adapters) > query["limit"])
+
+    @extend_schema(request=NewAdapter, responses=AdapterObject)
+    def post(self, request: Request) -> Response:
+        caller = request_caller(request)
+        sent: Any = request.data
+        if hasattr(sent, "getlist"):  # a form, in which only `files` repeats
+            sent = {**sent.dict(), "files": sent.getlist("files") + sent.getlist("files[]")}
+        fields = NewAdapter.read(sent)
+        if "source" in fields:
+            if not caller.is_admin:
+                message = "Only the admin may name a hub id or a folder. Upload the files instead."
+                raise ApiError(403, message, param="source", code="insufficient_permissions")
+            read_files = partial(uploads.from_source, fields["source"])
+        else:
+            read_files = partial(uploads.from_uploads, fields.get("files", []), allow_pickle=caller.is_admin)
+        if ("source" in fields) == bool(fields.get("files")):
+            raise ApiError(400, "Send either files, as multipart/form-data, or a source.", param="files")
+        project, base = _owner(caller, fields), base_for(caller, fields.get("base_model"))
+        adapter = services.add_adapter(
+            request_actor(request), project, fields["name"], base, read_files, replace=fields["replace"]
+        )
+        return Response(AdapterObject(adapter).data)
+
+
+class AdapterView(APIView):
+    permission_classes = [admin_or_scope("adapters")]
+
+    @extend_schema(parameters=[Owner], responses=AdapterObject)
+    def get(self, request: Request, name: str) -> Response:
+        return Response(AdapterObject(self._find(request, name)[1]).data)
+
+    @extend_schema(parameters=[Owner], responses=Deleted)
+    def delete(self, request: Request, name: str) -> Response:
+        project, adapter = self._find(request, name)
+        if project and not adapter.project_id:
+            message = f"The adapter {name!r} is shared: only the admin may delete it, naming no project."
+            raise ApiError(403, message, code="insufficient_permissions")
+        deleted = services.delete_adapter(request_actor(request), project, name)
+        return Response(Deleted({"object": "adapter.deleted", "id": deleted.id}).data)
+
+    def _find(self, request: Request, name: str) -> tuple[Project | None, Usable]:
+        project = _owner(request_caller(request), Owner.read_query(request))
+        adapter = lookup.find_now(project.id if project else None, name)
+        if adapter is None or not _is_open_to(request_caller(request), adapter):
+            raise services.no_such_adapter(name)
+        return project, adapter

@@ -1,0 +1,146 @@
+"""Which adapter a name means to a project: its own, then one given by flag, then a shared one.
+
+A find is trusted for half a second, so another process's change arrives within one. This process's own changes empty
+the cache, and a miss is never cached.
+"""
+
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from django.core.files.storage import default_storage
+from django.db import Error
+from django.db.models import Q, QuerySet
+
+from tokenloft_apps import database
+from tokenloft_apps.adapters.models import MAX_NAME_LENGTH, Adapter
+from tokenloft_apps.inference.runtime import BaseModel, runtime
+from tokenloft_engine import Adapter as EngineAdapter
+from tokenloft_engine import AdapterError
+from tokenloft_engine.adapters.files import content_digest
+
+if TYPE_CHECKING:
+    from tokenloft_engine.adapters.weights import AdapterWeights
+
+FRESH_SECONDS = 0.5
+NAME = re.compile(rf"(?=.{{1,{MAX_NAME_LENGTH}}}\Z)\w[\w.:@+-]*(/\w[\w.:@+-]*)*")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usable:
+    """An adapter's current version, as plain data."""
+
+    id: str
+    name: str
+    project_id: str | None = None
+    created: int
+    version: int = 1
+    digest: str
+    kind: str
+    rank: int
+    virtual_tokens: int
+    size: int
+    base_model: str
+    base_fingerprint: str
+    files: Callable[[], tuple[bytes, bytes]]
+
+    @classmethod
+    def of(cls, adapter: Adapter) -> "Usable":
+        current = adapter.current
+        same = ("digest", "kind", "rank", "virtual_tokens", "size", "base_model", "base_fingerprint")
+        return cls(
+            id=adapter.id,
+            name=adapter.name,
+            project_id=adapter.project_id,
+            created=int(adapter.created_at.timestamp()),
+            version=current.number,
+            files=partial(_stored_files, bytes(current.config), current.weights_path),
+            **{field: getattr(current, field) for field in same},
+        )
+
+    @property
+    def base(self) -> BaseModel | None:
+        """The served model with the weights that the adapter was accepted for, under whatever name."""
+        same = [model for model in runtime.models if model.engine.fingerprint == self.base_fingerprint]
+        return min(same, key=lambda model: self.base_model not in model.names, default=None)
+
+    @property
+    def why_unusable(self) -> str | None:
+        if self.base:
+            return None
+        if runtime.find(self.base_model):
+            return f"it was made for other weights than those now served as {self.base_model!r}"
+        return f"its base model {self.base_model!r} is not being served"
+
+    def for_engine(self, base: BaseModel) -> EngineAdapter:
+        def read() -> "AdapterWeights":
+            if content_digest(*(files := self.files())) != self.digest:
+                raise AdapterError(f"The files of the adapter {self.name!r} have changed since it was accepted.")
+            return base.engine.adapters.parse(*files)
+
+        return EngineAdapter(self.digest, read, self.virtual_tokens)
+
+
+flag_adapters: dict[str, Usable] = {}  # only in memory, so they hold for the runs that give the flag
+_cache: dict[tuple[str | None, str], tuple[float, Usable]] = {}
+
+
+def forget() -> None:
+    # A new dict, not clear(): a lookup that read the old state is about to store it in the old one.
+    global _cache
+    _cache = {}
+
+
+async def find(project_id: str | None, name: str) -> Usable | None:
+    cache, asked_at = _cache, time.monotonic()
+    fresh_until, adapter = cache.get((project_id, name), (0.0, None))
+    if asked_at < fresh_until:
+        return adapter
+    try:
+        adapter = await database.read(find_now, project_id, name)
+    except Error as error:
+        raise database.unavailable() from error
+    if adapter:
+        cache[project_id, name] = asked_at + FRESH_SECONDS, adapter
+    return adapter
+
+
+def find_now(project_id: str | None, name: str) -> Usable | None:
+    if not NAME.fullmatch(name):
+        return None
+    return _by_name(_rows(project_id).filter(name=name)).get(name)
+
+
+def visible_to(project_id: str | None) -> list[Usable]:
+    return sorted(_by_name(_rows(project_id)).values(), key=lambda adapter: (adapter.created, adapter.id))
+
+
+def everything() -> list[Usable]:
+    stored = map(Usable.of, Adapter.objects.select_related("current"))
+    return sorted([*flag_adapters.values(), *stored], key=lambda adapter: (adapter.created, adapter.id))
+
+
+def current_digests(among: set[str]) -> set[str]:
+    current = Adapter.objects.filter(current__digest__in=among).values_list("current__digest", flat=True)
+    return {*current, *(adapter.digest for adapter in flag_adapters.values())} & among
+
+
+def _rows(project_id: str | None) -> QuerySet[Adapter]:
+    return Adapter.objects.filter(Q(project=None) | Q(project_id=project_id)).select_related("current")
+
+
+def _by_name(rows: QuerySet[Adapter]) -> dict[str, Usable]:
+    stored = [Usable.of(row) for row in rows]
+    shared, own = ([each for each in stored if bool(each.project_id) == owned] for owned in (False, True))
+    return {adapter.name: adapter for adapter in (*shared, *flag_adapters.values(), *own)}
+
+
+def _stored_files(config: bytes, weights_path: str) -> tuple[bytes, bytes]:
+    try:
+        with default_storage.open(weights_path) as file:
+            return config, file.read()
+    except OSError:
+        raise AdapterError("The adapter's weights cannot be read from storage.") from None

@@ -1,0 +1,65 @@
+"""Frees the memory and the storage of versions that no name points at, once no request needs them."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from django.core.files.storage import default_storage
+from django.utils import timezone
+
+from tokenloft_apps import database
+from tokenloft_apps.adapters import lookup
+from tokenloft_apps.adapters.lookup import Usable
+from tokenloft_apps.adapters.models import AdapterVersion
+from tokenloft_apps.inference.runtime import runtime
+from tokenloft_apps.usage.models import IS_OPEN, Entry
+
+logger = logging.getLogger(__name__)
+
+SWEEP_SECONDS = 1.0
+
+_open_requests: Counter[str] = Counter()  # of this process, by digest
+
+
+@contextmanager
+def in_use(adapter: Usable) -> Iterator[None]:
+    _open_requests[adapter.digest] += 1
+    try:
+        yield
+    finally:
+        _open_requests[adapter.digest] -= 1
+        if not _open_requests[adapter.digest]:
+            del _open_requests[adapter.digest]
+
+
+async def keep_sweeping() -> None:
+    while True:
+        await asyncio.sleep(SWEEP_SECONDS)
+        try:
+            await _free_memory()
+            await database.read(_free_storage, set(_open_requests))
+        except Exception as error:
+            logger.error("Cannot sweep up discarded adapters: %r", error)
+
+
+def erase(version: AdapterVersion) -> None:
+    """The file first: if that fails, the row is still there to try again."""
+    default_storage.delete(version.weights_path)
+    AdapterVersion.objects.filter(id=version.id).delete()
+
+
+async def _free_memory() -> None:
+    for model in runtime.models:
+        if held := model.engine.adapters.digests() - _open_requests.keys():
+            for digest in held - await database.read(lookup.current_digests, held):
+                runtime.loop.call(partial(model.engine.retire_adapter, digest))
+
+
+def _free_storage(in_use_here: set[str]) -> None:
+    """The ledger knows the open requests of every replica."""
+    for version in AdapterVersion.objects.filter(discard_after__lt=timezone.now()).exclude(digest__in=in_use_here):
+        if not Entry.objects.filter(IS_OPEN, adapter=version.name, started_at__lt=version.discard_after).exists():
+            erase(version)

@@ -1,0 +1,55 @@
+"""What the `model` of a request means to its caller: a base model, or an adapter on one."""
+
+from dataclasses import dataclass
+
+from tokenloft_apps import database
+from tokenloft_apps.adapters import lookup
+from tokenloft_apps.adapters.lookup import Usable
+from tokenloft_apps.errors import ApiError
+from tokenloft_apps.inference.runtime import BaseModel, runtime
+from tokenloft_apps.tenants.caller import Caller
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # as the caller knows it
+    base: BaseModel
+    adapter: Usable | None = None
+
+    @property
+    def virtual_tokens(self) -> int:
+        return self.adapter.virtual_tokens if self.adapter else 0
+
+    def is_open_to(self, caller: Caller) -> bool:
+        return caller.may_use_any((self.name, *self.base.names))
+
+
+def not_found(name: str, reason: str = "does not exist, or this key may not use it") -> ApiError:
+    return ApiError(404, f"The model {name[:200]!r} {reason}.", param="model", code="model_not_found")
+
+
+async def resolve(caller: Caller, name: str | None) -> Target:
+    """With no name, the first model. Another project's adapter looks exactly like one that does not exist."""
+    runtime.require_ready()
+    if name is None:
+        name = runtime.models[0].name if runtime.models else ""
+    if base := runtime.find(name):
+        target = Target(name, base)
+    elif adapter := await lookup.find(caller.project_id, name):
+        if (base := adapter.base) is None:
+            raise not_found(name, f"cannot be used: {adapter.why_unusable}")
+        target = Target(name, base, adapter)
+    else:
+        raise not_found(name)
+    if not target.is_open_to(caller):
+        raise not_found(name)
+    return target
+
+
+async def visible_to(caller: Caller) -> list[Target]:
+    runtime.require_ready()
+    targets = [Target(name, base) for base in runtime.models for name in base.names]
+    for adapter in await database.read(lookup.visible_to, caller.project_id):
+        if adapter.base and not runtime.find(adapter.name):
+            targets.append(Target(adapter.name, adapter.base, adapter))
+    return [target for target in targets if target.is_open_to(caller)]

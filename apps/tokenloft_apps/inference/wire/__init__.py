@@ -1,0 +1,1 @@
+"""The parts of request and reply bodies that several routes share."""

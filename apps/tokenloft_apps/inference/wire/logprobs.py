@@ -1,0 +1,52 @@
+"""Logprobs in the formats of completions and of chat."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tokenloft_engine import TokenLogprob
+
+if TYPE_CHECKING:
+    from tokenloft_engine.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class LogprobWriter:
+    tokenizer: "Tokenizer"
+    as_ids: bool
+
+    def for_completion(self, entries: Sequence[TokenLogprob]) -> dict[str, Any]:
+        return {
+            "tokens": [self._name(entry.token_id) for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "top_logprobs": [self._top_and_chosen(entry) for entry in entries],
+            "text_offset": [entry.offset for entry in entries],
+        }
+
+    def for_chat(self, entries: Sequence[TokenLogprob]) -> dict[str, Any]:
+        def described(token: int, logprob: float | None) -> dict[str, Any]:
+            return {"token": self._name(token), "logprob": logprob, "bytes": list(self.tokenizer.token_bytes(token))}
+
+        content = [
+            described(entry.token_id, entry.logprob) | {"top_logprobs": [described(*best) for best in entry.top]}
+            for entry in entries
+        ]
+        return {"content": content, "refusal": None}
+
+    def _top_and_chosen(self, entry: TokenLogprob) -> dict[str, float] | None:
+        if entry.logprob is None:
+            return None
+        top: dict[str, float] = {}
+        for token, logprob in (*entry.top, (entry.token_id, entry.logprob)):
+            top.setdefault(self._name(token), logprob)
+        return top
+
+    def _name(self, token: int) -> str:
+        """A part of a character is written as its bytes, so that different parts stay distinct."""
+        spelling = self.tokenizer.token_bytes(token)
+        if self.as_ids or not spelling:
+            return f"token_id:{token}"
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)

@@ -1,0 +1,45 @@
+"""tokenloft serve"""
+
+import os
+from typing import Any
+
+from django.core.management import BaseCommand, CommandError, CommandParser, call_command
+
+from tokenloft.serving.flags import add_flags, settle_flags
+from tokenloft_apps.tenants.bootstrap import accept_flag_keys
+from tokenloft_engine import ModelError
+
+
+class Command(BaseCommand):
+    help = "Serves models over OpenAI's API. Every flag can also be set in the environment, as TOKENLOFT_<FLAG>."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        add_flags(parser)
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        # Not at the top: importing Daphne installs an event loop, which `--help` has no use for.
+        from tokenloft.asgi import CorsPolicy, build_application
+        from tokenloft.server import run_server
+        from tokenloft.serving.service import Service
+
+        try:
+            flags = settle_flags(options, os.environ)
+            service = Service(flags)
+            call_command("migrate", verbosity=0, interactive=False)
+            accept_flag_keys(flags.api_key, flags.admin_key)
+        except ValueError as error:
+            raise CommandError(error) from None
+
+        cors = CorsPolicy(flags.allowed_origins, flags.allowed_methods, flags.allowed_headers, flags.allow_credentials)
+        try:
+            run_server(
+                build_application(cors),
+                flags.host,
+                flags.port,
+                startup=service.start,
+                on_drain=service.drain,
+                shutdown=service.stop,
+                grace_seconds=flags.grace_seconds,
+            )
+        except ModelError as error:
+            raise CommandError(error) from None

@@ -1,0 +1,1 @@
+"""What `tokenloft serve` does around the HTTP server: its flags, its start and stop, and its first words."""
