@@ -1,8 +1,9 @@
 import pytest
 from hypothesis import settings
 
-from tests import tiny
+from tests import devices, tiny
 
+devices.define_triton_kernels()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -4,6 +4,7 @@ from tokenloft_kernels.backend import (
     Activation,
     AttentionSpec,
     Backend,
+    BackendError,
     Forward,
     KVCache,
     Lora,
@@ -14,7 +15,7 @@ from tokenloft_kernels.backend import (
     Truncation,
 )
 from tokenloft_kernels.plan import Plan, Span
-from tokenloft_kernels.selection import BACKENDS, BackendError, create_backend
+from tokenloft_kernels.selection import BACKENDS, create_backend, usable_backends
 
 __all__ = [
     "BACKENDS",
@@ -33,4 +34,5 @@ __all__ = [
     "Span",
     "Truncation",
     "create_backend",
+    "usable_backends",
 ]

@@ -1,7 +1,7 @@
 """The kernel interface. Activations are [rows, width] tensors whose rows may be strided, so column slices work."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import ClassVar, NamedTuple
@@ -14,6 +14,10 @@ from torch import Tensor
 from tokenloft_kernels.plan import Plan
 
 Forward = Callable[[Tensor], Tensor]
+
+
+class BackendError(ValueError):
+    """The back end, device or dtype that was asked for cannot be used here."""
 
 
 class Activation(IntEnum):
@@ -97,6 +101,9 @@ class Backend(ABC):
     device: torch.device
     dtype: torch.dtype  # of activations
     page_size: int
+    needs_check: ClassVar[bool] = False  # its kernels are compiled for a device that the tests may never have met
+    queues_work = False  # a call returns before its result exists, so the host can get on with the next step
+    graphs = False  # `capture` records graphs; may be turned off before it is called
 
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
@@ -151,6 +158,20 @@ class Backend(ABC):
     @abstractmethod
     def draw(self, weights: Tensor, uniforms: NDArray[np.float64]) -> list[int]:
         """The token at each row's uniform quantile, or -1 for a row with no positive, finite total."""
+
+    def allocate_loras(self, slots: int, max_rank: int, inputs: int, widths: Sequence[int]) -> list[LoraSlots]:
+        """For layers that read one input and write side by side. They are applied together, by `add_loras`."""
+        return [self.allocate_lora(slots, max_rank, inputs, width) for width in widths]
+
+    def add_loras(self, x: Tensor, out: Tensor, parts: Sequence[tuple[slice, LoraSlots]], slots: Tensor) -> None:
+        """`parts` is all that one `allocate_loras` returned, each with its columns of `out`."""
+        for columns, held in parts:
+            self.add_lora(x, out[:, columns], held, slots)
+
+    def add_norm(self, x: Tensor, y: Tensor, spec: NormSpec, slots: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The sum, and its norm."""
+        total = self.add(x, y)
+        return total, self.norm(total, spec, slots)
 
     def capture(self, forward: Forward, width: int, plan: Plan) -> Forward:
         """A faster equivalent of `forward`, which maps [plan.tokens, width] to rows through this interface only.

@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenloft_kernels.transfer import upload_together
 
 
 class Span(NamedTuple):
@@ -21,20 +25,27 @@ class Plan:
     """Filled once a step and read by every layer. A captured forward pass keeps pointing at these tensors.
 
     Tokens are packed with no padding: sequence s owns rows query_starts[s] to query_starts[s + 1]. Only the first
-    `tokens` or `sequences` entries of a tensor mean anything. All are int32 views of one buffer, so a step needs one
-    copy to reach a device.
+    `tokens` or `sequences` entries of a tensor mean anything. All are int32 views of one buffer.
+
+    The one exception is a step in which each sequence has one token, once `buckets` is set: it is padded to the next
+    of those sizes with sequences that are valid to read, and whose cache slot is -1 so that nothing is written.
     """
 
     def __init__(self, max_tokens: int, max_sequences: int, max_length: int, page_size: int, device: torch.device):
         self.max_tokens, self.max_sequences, self.page_size = max_tokens, max_sequences, page_size
-        self.tokens = self.sequences = 0
+        self.tokens = self.sequences = self.shortest_span = self.longest_span = 0
         self.spans: Sequence[Span] = ()
+        self.buckets: Sequence[int] = ()  # ascending
+        self.bucket: int | None = None  # this step's, if it is padded
 
         max_pages = -(-max_length // page_size)
-        sizes = [max_tokens] * 4 + [max_sequences + 1, max_sequences, max_sequences * max_pages]
-        self._host = torch.zeros(sum(sizes), dtype=torch.int32, pin_memory=device.type == "cuda")
-        self._device = self._host.to(device)
-        self._arrays = np.split(self._host.numpy(), list(accumulate(sizes[:-1])))
+        sizes = [max_tokens] * 4 + [max_sequences + 1] * 3
+        sizes = [-(-size // 4) * 4 for size in sizes] + [max_sequences * max_pages]  # each starts on 16 bytes
+        host = torch.zeros(sum(sizes), dtype=torch.int32)
+        self._device, self._is_remote = device, device != torch.device("cpu")
+        whole = torch.zeros_like(host, device=device) if self._is_remote else host
+        self._host_vectors, self._vectors = host.numpy()[: -sizes[-1]], whole[: -sizes[-1]]
+        self._arrays = np.split(host.numpy(), list(accumulate(sizes[:-1])))
         self._arrays[-1] = self._arrays[-1].reshape(max_sequences, max_pages)
         (
             self.token_ids,
@@ -43,15 +54,23 @@ class Plan:
             self.adapter_slots,
             self.query_starts,
             self.context_lengths,  # including this step's tokens
+            self.context_starts,  # their running sum, from 0
             page_table,
-        ) = self._device.split(sizes)
+        ) = whole.split(sizes)
         self.page_table = page_table.view(max_sequences, max_pages)
 
-    def fill(self, spans: Sequence[Span]) -> None:
+    @property
+    def decoding(self) -> bool:
+        """Each sequence has one new token."""
+        return self.longest_span == 1
+
+    def fill(self, spans: Sequence[Span], extras: Sequence[NDArray[Any]] = ()) -> list[Tensor]:
+        """Returns `extras` as tensors on the device. They travel in the one copy that takes the plan there."""
         # NumPy, because each torch call would hand the GIL to the event loop and wait to get it back.
-        token_ids, positions, cache_slots, adapter_slots, query_starts, context_lengths, page_table = self._arrays
-        counts = np.array([len(span.token_ids) for span in spans])
-        self.spans, self.sequences, self.tokens = spans, len(spans), int(counts.sum())
+        token_ids, positions, cache_slots, adapter_slots, query_starts, context_lengths, _, page_table = self._arrays
+        sizes = [len(span.token_ids) for span in spans]
+        counts, self.shortest_span, self.longest_span = np.array(sizes), min(sizes), max(sizes)
+        self.spans, self.sequences, self.tokens = spans, len(spans), sum(sizes)
         for index, span in enumerate(spans):
             page_table[index, : len(span.pages)] = span.pages
         query_starts[1 : self.sequences + 1] = counts.cumsum()
@@ -64,5 +83,28 @@ class Plan:
         page, offset = np.divmod(positions[rows], self.page_size)
         cache_slots[rows] = page_table[owner, page] * self.page_size + offset
         adapter_slots[rows] = np.array([span.adapter_slot for span in spans])[owner]
-        if self._device is not self._host:
-            self._device.copy_(self._host, non_blocking=True)
+        self.bucket = next((size for size in self.buckets if size >= self.tokens), None) if self.decoding else None
+        return self._finish(extras)
+
+    def fill_with_padding(self, bucket: int) -> None:
+        """A step that changes no page, to record a graph on."""
+        self.spans, self.sequences, self.tokens, self.bucket = (), 0, 0, bucket
+        self.shortest_span = self.longest_span = 1
+        self._finish(())
+
+    def _finish(self, extras: Sequence[NDArray[Any]]) -> list[Tensor]:
+        _, positions, cache_slots, adapter_slots, query_starts, lengths, context_starts, page_table = self._arrays
+        sequences = self.bucket or self.sequences
+        if self.bucket:
+            spare = slice(self.sequences, self.bucket)
+            positions[spare], cache_slots[spare], adapter_slots[spare], lengths[spare] = 0, -1, 0, 1
+            query_starts[: sequences + 1] = np.arange(sequences + 1)
+        context_starts[1 : sequences + 1] = lengths[:sequences].cumsum()
+        if not self._is_remote:
+            return [torch.from_numpy(array) for array in extras]
+
+        used = slice(sequences), slice(-(-int(lengths[:sequences].max()) // self.page_size))  # the whole can be MBs
+        vectors, table, *sent = upload_together([self._host_vectors, page_table[used], *extras], self._device)
+        self._vectors.copy_(vectors)
+        self.page_table[used] = table
+        return sent

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from tokenloft_kernels import sampling
 from tokenloft_kernels.backend import (
     Activation,
     AttentionSpec,
@@ -22,6 +23,7 @@ from tokenloft_kernels.backend import (
     Truncation,
 )
 from tokenloft_kernels.plan import Plan
+from tokenloft_kernels.transfer import upload_together
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: functional.silu,
@@ -56,6 +58,7 @@ class ReferenceBackend(Backend):
 
     def __init__(self, device: torch.device, dtype: torch.dtype, page_size: int = 16) -> None:
         self.device, self.dtype, self.page_size = device, dtype, page_size
+        self.queues_work = device.type != "cpu"
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
@@ -135,24 +138,8 @@ class ReferenceBackend(Backend):
         return torch.cat(outputs)
 
     def weigh(self, logits: Tensor, truncation: Truncation) -> Tensor:
-        temperature, top_k, top_p, min_p = (
-            torch.from_numpy(column).to(logits.device)[:, None] for column in truncation
-        )
-        best, first_best = logits.max(-1, keepdim=True)
-        weights = ((logits - best) / temperature.where(temperature > 0, 1)).exp()  # the best token weighs 1
-        greedy = torch.zeros_like(weights).scatter(1, first_best, weights.gather(1, first_best))
-        weights = weights.where(temperature > 0, greedy)
-
-        if truncation.top_k.any() or (truncation.top_p < 1).any():
-            ranked = weights.sort(-1, descending=True).values
-            kth = ranked.gather(1, (top_k.clamp(max=ranked.shape[1]).long() - 1) % ranked.shape[1])
-            mass = (ranked * (ranked >= kth)).double().cumsum(-1)
-            nucleus = ranked.gather(1, (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True))
-            min_p = min_p.maximum(kth).maximum(nucleus * (top_p < 1))
-        return weights * (weights >= min_p)
+        settings = upload_together(truncation, logits.device)
+        return sampling.weigh(logits, *settings, ranks=sampling.needs_ranking(truncation))
 
     def draw(self, weights: Tensor, uniforms: NDArray[np.float64]) -> list[int]:
-        mass = weights.double().cumsum(-1)
-        total = mass[:, -1:]
-        tokens = (mass <= torch.from_numpy(uniforms).to(mass.device)[:, None] * total).sum(-1, keepdim=True)
-        return tokens.where((total > 0) & total.isfinite(), -1).flatten().tolist()
+        return sampling.draw(weights, *upload_together([uniforms], weights.device)).tolist()

@@ -1,0 +1,98 @@
+"""The kernel interface on Triton kernels. Matrix products and sampling are torch's own."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from triton.runtime import JITFunction
+
+from tokenloft_kernels.backend import (
+    Activation,
+    AttentionSpec,
+    BackendError,
+    Forward,
+    KVCache,
+    LoraSlots,
+    NormSpec,
+    Rotary,
+)
+from tokenloft_kernels.gpu import attention, lora, rows
+from tokenloft_kernels.gpu.graphs import DecodeGraphs
+from tokenloft_kernels.plan import Plan
+from tokenloft_kernels.reference import ReferenceBackend
+
+INTERPRETED = not isinstance(rows._store, JITFunction)  # Triton reads TRITON_INTERPRET as it defines a kernel
+
+
+class TritonBackend(ReferenceBackend):
+    name = "triton"
+    needs_check = True
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, page_size: int = 16) -> None:
+        super().__init__(device, dtype, page_size)
+        if device.type == "cpu" and not INTERPRETED:
+            raise BackendError("it needs a CUDA device. To check it on a CPU, slowly, set TRITON_INTERPRET=1")
+        if INTERPRETED and dtype == torch.bfloat16:
+            raise BackendError("Triton's interpreter cannot multiply bfloat16, so use float16 or float32")
+        self.queues_work, self.graphs = True, not (INTERPRETED and device.type == "cuda")
+        self.processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+
+    def allocate_cache(self, pages: int, spec: AttentionSpec) -> KVCache:
+        if spec.head_size > attention.MAX_HEAD_SIZE:
+            raise BackendError(f"it takes heads of up to {attention.MAX_HEAD_SIZE}, not {spec.head_size}")
+        return super().allocate_cache(pages, spec)
+
+    def allocate_lora(self, slots: int, max_rank: int, inputs: int, outputs: int) -> LoraSlots:
+        return self.allocate_loras(slots, max_rank, inputs, [outputs])[0]
+
+    def allocate_loras(self, slots: int, max_rank: int, inputs: int, widths: Sequence[int]) -> list[LoraSlots]:
+        stack = lora.LoraStack(slots, max_rank, inputs, widths, self.device, self.dtype)
+        return [lora.StackedLoraSlots(stack, part) for part in range(len(widths))]
+
+    def add_lora(self, x: Tensor, out: Tensor, held: LoraSlots, slots: Tensor) -> None:
+        self.add_loras(x, out, [(slice(None), held)], slots)
+
+    def add_loras(self, x: Tensor, out: Tensor, parts: Sequence[tuple[slice, LoraSlots]], slots: Tensor) -> None:
+        _, first = parts[0]
+        assert isinstance(first, lora.StackedLoraSlots)
+        stack = first.stack
+        x, out = self._input(x, stack.down.shape[-1]), self._output(out, stack.starts[-1])
+        lora.add_loras(x, out, stack, slots, self.processors)
+
+    def norm(self, x: Tensor, spec: NormSpec, slots: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        x = self._input(x)
+        out = x.new_empty(x.shape) if out is None else self._output(out, x.shape[1])
+        rows.norm(x, spec, slots, out)
+        return out
+
+    def add_norm(self, x: Tensor, y: Tensor, spec: NormSpec, slots: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        x, y = self._input(x), self._input(y, x.shape[1])
+        total, out = x.new_empty(x.shape), x.new_empty(x.shape)
+        rows.norm(x, spec, slots, out, y, total)
+        return total, out
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        return rows.activate(self._input(x), activation, gated)
+
+    def rotate(self, x: Tensor, head_size: int, rotary: Rotary, plan: Plan) -> None:
+        rows.rotate(self._output(x), head_size, rotary, plan.positions)
+
+    def attend(self, qkv: Tensor, cache: KVCache, spec: AttentionSpec, plan: Plan) -> Tensor:
+        qkv, width = self._input(qkv, (spec.heads + 2 * spec.kv_heads) * spec.head_size), spec.heads * spec.head_size
+        rows.store(qkv[:, width:], plan.cache_slots, cache)
+        return self._attend_to_cache(qkv[:, :width], cache, spec, plan)
+
+    def capture(self, forward: Forward, width: int, plan: Plan) -> Forward:
+        return DecodeGraphs(forward, width, plan, self.device, self.dtype) if self.graphs else forward
+
+    def _attend_to_cache(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, plan: Plan) -> Tensor:
+        return attention.attend(queries, cache, spec, plan, self.processors)
+
+    def _input(self, x: Tensor, width: int | None = None) -> Tensor:
+        return self._output(x if x.dtype == self.dtype and x.stride(-1) == 1 else x.to(self.dtype).contiguous(), width)
+
+    def _output(self, x: Tensor, width: int | None = None) -> Tensor:
+        """Kernels trust their pointers, and a model from outside the project may hand over any tensor."""
+        if x.ndim != 2 or x.stride(1) != 1 or (width is not None and x.shape[1] != width):
+            raise ValueError(f"Expected a [rows, {width or 'width'}] tensor with dense rows, not {list(x.shape)}.")
+        return x

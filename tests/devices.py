@@ -1,0 +1,25 @@
+"""Where the GPU path's tests run: on the card if there is one, and otherwise in Triton's interpreter."""
+
+import importlib
+import os
+from importlib.util import find_spec
+from unittest import mock
+
+import pytest
+import torch
+
+ON_CARD = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_CARD else "cpu")
+HAS_TRITON = find_spec("triton") is not None
+BACKENDS = ["triton", "reference"] if ON_CARD else ["cpu", "reference"]  # what the engine is tested on
+
+on_card = pytest.mark.skipif(not ON_CARD, reason="needs a CUDA device")
+off_card = pytest.mark.skipif(ON_CARD, reason="is about the CPU, or stands in for a card")
+
+
+def define_triton_kernels():
+    """Triton picks its interpreter as it is imported, and transformers imports it. Subprocesses are left alone."""
+    if HAS_TRITON and not ON_CARD:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+            importlib.import_module("triton.experimental.gluon")  # which Triton would import at the first launch
+            importlib.import_module("tokenloft_kernels.gpu.backend")

@@ -1,0 +1,67 @@
+"""Builds the binaries that real steps would launch on a card: `python -m tests.gpu.compile_kernels 90`.
+
+The back end runs on meta tensors, so each kernel gets the tile sizes and the alignments that it would get in service.
+Prints a line of JSON for each binary. `--all` adds float16, float32 and the less common options.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction
+
+from tokenloft_kernels import Activation, AttentionSpec, NormSpec, Plan, Rotary, Span
+from tokenloft_kernels.gpu.backend import TritonBackend
+
+META = torch.device("meta")
+
+
+def compile_instead_of_launching(capability):
+    target, run, seen = GPUTarget("cuda", capability, 32), JITFunction.run, set()
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target
+    )
+    triton.runtime.driver.set_active(driver)
+
+    def build(kernel, *args, grid, warmup, **options):
+        built = run(kernel, *args, grid=grid, warmup=True, **options)
+        if built.hash not in seen:
+            seen.add(built.hash)
+            facts = {"kernel": built.name, "shared": built.metadata.shared, "bytes": len(built.asm["cubin"])}
+            print(json.dumps(facts), flush=True)
+
+    JITFunction.run = build
+
+
+def launch_attention(backend, spec):
+    plan = Plan(64, 4, 64, backend.page_size, META)
+    plan.fill([Span([0] * 9, 0, [0]), Span([0], 3, [1])])
+    qkv = torch.empty(10, (spec.heads + 2 * spec.kv_heads) * spec.head_size, device=META, dtype=backend.dtype)
+    backend.attend(qkv, backend.allocate_cache(2, spec), spec, plan)
+
+
+def launch_the_rest(backend, unusual):
+    plan, x = Plan(64, 4, 64, backend.page_size, META), torch.empty(10, 4096, device=META, dtype=backend.dtype)
+    weight, table = torch.empty(2, 128 if unusual else 4096, device=META), torch.empty(64, 64, device=META)
+    spec = NormSpec(weight, weight if unusual else None, 1e-5, centered=unusual)
+    backend.norm(x, spec)
+    backend.add_norm(x, x, spec, plan.adapter_slots)
+    backend.rotate(x, 128, Rotary(table, table, interleaved=unusual), plan)
+    for activation in Activation:
+        backend.activate(x, activation, gated=not unusual)
+    parts = backend.allocate_loras(2, 64, 4096, [4095, 1] if unusual else [2048, 1024, 1024])
+    backend.add_loras(x, x, [(slice(None), part) for part in parts], plan.adapter_slots)
+
+
+if __name__ == "__main__":
+    compile_instead_of_launching(int(sys.argv[1]))
+    everything = "--all" in sys.argv
+    for dtype in (torch.bfloat16, torch.float16, torch.float32) if everything else (torch.bfloat16,):
+        backend = TritonBackend(META, dtype)
+        for head_size in 64, 80, 128, 256:
+            launch_attention(backend, AttentionSpec(32, 8, head_size, 0.1, causal=head_size != 80))
+        for unusual in (False, True) if everything else (False,):
+            launch_the_rest(backend, unusual)

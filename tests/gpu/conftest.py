@@ -1,0 +1,45 @@
+import pytest
+import torch
+
+from tests.devices import DEVICE, HAS_TRITON, ON_CARD
+
+collect_ignore_glob = [] if HAS_TRITON else ["*"]
+# The interpreter's bfloat16 products are wrong, so that type is tested only on a card.
+DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if ON_CARD else [])]
+TOLERANCES = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def triton_backend(dtype=torch.float32, page_size=16):
+    from tokenloft_kernels.gpu.backend import TritonBackend
+
+    return TritonBackend(DEVICE, dtype, page_size)
+
+
+def close(actual, expected):
+    tolerance = TOLERANCES[actual.dtype]
+    torch.testing.assert_close(actual.cpu().double(), expected.cpu().double(), atol=tolerance, rtol=tolerance)
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """Fresh floats start as NaN, so that an element that no kernel writes cannot pass."""
+
+    def poisoning(allocate):
+        def allocate_nan(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+        return allocate_nan
+
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch, "empty", poisoning(torch.empty))
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
+
+
+@pytest.fixture
+def recorded_graphs(monkeypatch):
+    """Without a card, graphs become recordings that are as unforgiving."""
+    if not ON_CARD:
+        from tests.gpu.recording import record
+
+        monkeypatch.setattr("tokenloft_kernels.gpu.graphs.recorder", lambda device: record)

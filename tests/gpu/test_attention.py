@@ -1,0 +1,117 @@
+"""Paged attention in Triton and in FlashAttention, against float64."""
+
+import random
+
+import pytest
+import torch
+
+from tests.devices import DEVICE, ON_CARD, off_card
+from tests.gpu import flash_stand_in
+from tests.gpu.conftest import DTYPES, close, triton_backend
+from tests.kernels.test_attention import attention_in_float64
+from tokenloft_kernels import AttentionSpec, BackendError, Plan, Span
+from tokenloft_kernels.gpu.flash import FlashBackend
+
+pytestmark = pytest.mark.usefixtures("poisoned")
+SPECS = [
+    AttentionSpec(6, 2, 64, 0.125),
+    AttentionSpec(1, 1, 80, 0.15),
+    AttentionSpec(4, 1, 128, 0.09, window=70),
+    AttentionSpec(2, 1, 256, 0.06),
+    AttentionSpec(18, 1, 8, 0.4, window=3),
+    AttentionSpec(2, 2, 32, 0.2, causal=False),
+]
+# Each sequence's (tokens already cached, new tokens). Contexts end before, on and after the edges of pages and tiles.
+MIXED = [(0, 1), (0, 17), (255, 1), (250, 7), (16, 1), (14, 50), (299, 1)]
+DECODE = [(15, 1), (256, 1), (0, 1)]
+SMALL = [(0, 19), (33, 1), (30, 2)]
+
+
+def check_step(backend, spec, step, buckets=()):
+    size, width = backend.page_size, (spec.heads + 2 * spec.kv_heads) * spec.head_size
+    step = step if spec.causal else [(0, min(40, start + count)) for start, count in step]
+    sequences = [torch.randn(start + count, width).to(backend.dtype) for start, count in step]
+    page_counts = [-(-len(qkv) // size) for qkv in sequences]
+    free = random.Random(0).sample(range(sum(page_counts) + 1), sum(page_counts))
+    tables = [[free.pop() for _ in range(count)] for count in page_counts]
+
+    def cache_of(lengths):
+        cache = torch.full((2, sum(page_counts) + 1, size, spec.kv_heads, spec.head_size), torch.nan).to(backend.dtype)
+        for qkv, table, length in zip(sequences, tables, lengths, strict=True):
+            new = qkv[:, spec.heads * spec.head_size :].unflatten(1, (2, spec.kv_heads, -1))
+            for position in range(length):
+                cache[:, table[position // size], position % size] = new[position]
+        return cache
+
+    cache = backend.allocate_cache(sum(page_counts) + 1, spec)
+    for pages, history in zip(cache, cache_of(start for start, _ in step), strict=True):
+        pages.copy_(history)
+    plan = Plan(300, 8, 512, size, DEVICE)
+    plan.buckets = buckets
+    plan.fill([Span([0] * count, start, table) for (start, count), table in zip(step, tables, strict=True)])
+    rows = [qkv[start:] for qkv, (start, _) in zip(sequences, step, strict=True)]
+    padding = torch.ones((plan.bucket or plan.tokens) - plan.tokens, width, dtype=backend.dtype)
+    out = backend.attend(torch.cat([*rows, padding]).to(DEVICE), cache, spec, plan)
+
+    expected = [attention_in_float64(qkv, spec)[start:] for qkv, (start, _) in zip(sequences, step, strict=True)]
+    close(out[: plan.tokens], torch.cat(expected))
+    stored = torch.stack(cache).cpu()
+    torch.testing.assert_close(stored, cache_of(map(len, sequences)), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("spec", SPECS, ids=str)
+def test_a_mixed_step(spec, dtype):
+    check_step(triton_backend(dtype), spec, MIXED)
+
+
+@pytest.mark.parametrize("spec", SPECS[1:4], ids=str)
+def test_float32_is_exact(spec):
+    check_step(triton_backend(), spec, SMALL)
+
+
+@pytest.mark.parametrize("page_size", [16, 256])
+@pytest.mark.parametrize("spec", SPECS[2:4], ids=str)
+def test_a_padded_decode_step_with_more_splits_than_some_contexts_fill(spec, page_size):
+    backend = triton_backend(torch.float16, page_size)
+    backend.processors = max(backend.processors, 4)
+    check_step(backend, spec, DECODE, buckets=[2, 4])
+
+
+@pytest.fixture(params=["package", "torch"])
+def flash(request, monkeypatch):
+    if not ON_CARD:
+        flash_stand_in.install(monkeypatch, request.param)
+    elif request.param == "torch":
+        monkeypatch.setattr("tokenloft_kernels.gpu.flash._import_package", lambda: None)
+    try:
+        backend = FlashBackend(DEVICE, DTYPES[-1])
+    except BackendError as error:
+        if not ON_CARD:
+            raise
+        pytest.skip(str(error))
+    if ON_CARD and request.param == "package" and not backend.package:
+        pytest.skip("flash-attn is not installed")
+    return backend
+
+
+@pytest.mark.parametrize("spec", SPECS, ids=str)
+def test_flash(flash, spec):
+    check_step(flash, spec, [(0, 1), (250, 7), (255, 1), (14, 5), (299, 1)])
+    check_step(flash, spec, DECODE if spec.causal else [(0, 1)], buckets=[4])
+
+
+def test_flash_refuses_what_it_cannot_take(flash):
+    with pytest.raises(BackendError, match="multiple of 8, not 12"):
+        flash.allocate_cache(1, AttentionSpec(2, 2, 12, 1.0))
+    with pytest.raises(BackendError, match="up to 256, not 264"):
+        flash.allocate_cache(1, AttentionSpec(2, 2, 264, 1.0))
+    with pytest.raises(BackendError, match="only float16 and bfloat16"):
+        FlashBackend(DEVICE, torch.float32)
+
+
+@off_card
+def test_flash_says_what_to_install_when_torch_has_no_paged_attention(monkeypatch):
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", lambda query, key, value: None)
+    with pytest.raises(BackendError, match=r"flash-attn package, or torch 2\.12"):
+        FlashBackend(DEVICE, torch.float16)

@@ -1,0 +1,112 @@
+"""The choice of a back end, and the check that it must pass."""
+
+import sys
+
+import pytest
+import torch
+
+from tests.devices import DEVICE, off_card, on_card
+from tests.gpu import flash_stand_in
+from tests.gpu.conftest import DTYPES, triton_backend
+from tokenloft_kernels import AttentionSpec, BackendError, create_backend, selfcheck, usable_backends
+from tokenloft_kernels.gpu import attention, graphs, lora, rows
+from tokenloft_kernels.reference import ReferenceBackend
+
+SPECS = [AttentionSpec(2, 1, 16, 0.25, window=4096)]
+
+
+def with_fallback():
+    return [triton_backend(DTYPES[-1]), ReferenceBackend(DEVICE, DTYPES[-1])]
+
+
+@pytest.mark.usefixtures("recorded_graphs")
+def test_a_sound_back_end_passes_quietly(caplog):
+    backends = with_fallback()
+    assert selfcheck.first_that_passes(backends, SPECS) is backends[0]
+    assert (backends[0].graphs, caplog.text) == (True, "")
+
+
+@on_card
+@pytest.mark.parametrize("head_size", [64, 80, 128, 256])
+def test_all_that_auto_could_choose_passes_at_full_size(head_size):
+    for backend in usable_backends()[:-1]:
+        selfcheck.check(backend, [AttentionSpec(32, 8, head_size, head_size**-0.5, window) for window in (None, 512)])
+        assert (backend.device.type, backend.dtype.itemsize, backend.graphs) == ("cuda", 2, True)
+
+
+def test_a_wrong_kernel_makes_auto_fall_back_loudly(monkeypatch, caplog):
+    monkeypatch.setattr(rows, "store", lambda *args: None)
+    assert selfcheck.first_that_passes(with_fallback(), SPECS).name == "reference"
+    (record,) = caplog.records
+    assert record.levelname == "ERROR"
+    assert "its attention differs" in record.message
+    assert "FALLING BACK to reference" in record.message
+
+
+@pytest.mark.parametrize(
+    ("module", "kernel", "fault", "message"),
+    [
+        (lora, "add_loras", lambda x, out, *args: out[-1:, -1:].fill_(torch.nan), "its LoRA differs"),
+        (attention, "attend", lambda *args: 1 / 0, "ZeroDivisionError"),
+    ],
+)
+def test_a_back_end_that_was_asked_for_fails_by_name(monkeypatch, module, kernel, fault, message):
+    monkeypatch.setattr(module, kernel, fault)
+    with pytest.raises(BackendError, match=f"The triton back end failed its self-check: {message}"):
+        selfcheck.first_that_passes([triton_backend()], SPECS)
+
+
+def test_a_wrong_replay_costs_only_the_graphs(monkeypatch, caplog):
+    def stale(run):
+        out = run()
+        return lambda: out
+
+    monkeypatch.setattr(graphs, "recorder", lambda device: stale)
+    monkeypatch.setattr(selfcheck, "_MIXED", [(0, 2, 0)])
+    with pytest.raises(BackendError, match=r"in a graph replay.*--enforce-eager"):
+        selfcheck.first_that_passes([triton_backend()], SPECS)
+    chosen = selfcheck.first_that_passes(with_fallback(), SPECS)
+    assert (chosen.name, chosen.graphs, "without CUDA graphs" in caplog.text) == ("triton", False, True)
+
+
+@off_card
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("flash", "cpu"), "The flash back end cannot be used: FlashAttention needs a CUDA device"),
+        (("triton", "cpu", "bfloat16"), "interpreter cannot multiply bfloat16"),
+        (("auto", "cuda"), "Device 'cuda' cannot be used: torch"),
+        (("auto", "cuda:1"), "CUDA_VISIBLE_DEVICES"),
+    ],
+)
+def test_what_is_unavailable_is_refused_with_the_cause(arguments, message):
+    with pytest.raises(BackendError, match=message):
+        create_backend(*arguments)
+
+
+def test_triton_on_a_cpu_needs_the_interpreter(monkeypatch):
+    monkeypatch.setattr("tokenloft_kernels.gpu.backend.INTERPRETED", False)
+    with pytest.raises(BackendError, match="TRITON_INTERPRET=1"):
+        create_backend("triton", "cpu")
+
+
+@off_card
+def test_what_auto_takes_on_each_kind_of_card(monkeypatch, caplog):
+    def choices(capability, dtype="auto"):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+        backends = usable_backends(dtype=dtype)
+        assert {backend.device.type for backend in backends} == {"cuda"}
+        return [backend.name for backend in backends], backends[0].dtype
+
+    monkeypatch.setattr("tokenloft_kernels.selection._has_cuda", lambda: True)
+    monkeypatch.setattr("tokenloft_kernels.gpu.backend.INTERPRETED", False)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: type("Card", (), {"multi_processor_count": 9}))
+    assert choices((9, 0)) == (["triton", "flash", "reference"], torch.bfloat16)
+    assert choices((7, 5)) == (["triton", "reference"], torch.float16)
+    flash_stand_in.install(monkeypatch, "package")
+    assert choices((8, 0), "half") == (["flash", "triton", "reference"], torch.float16)
+    assert create_backend("cpu").device.type == "cpu"
+    assert caplog.text == ""
+    monkeypatch.setitem(sys.modules, "tokenloft_kernels.gpu.backend", None)
+    assert choices((9, 0)) == (["reference"], torch.bfloat16)
+    assert "Triton cannot be imported" in caplog.text
