@@ -21,7 +21,7 @@ from tokenloft_kernels.backend import (
     Rotary,
     Truncation,
 )
-from tokenloft_kernels.cpu import attention, elementwise, lora, matmul, sampling
+from tokenloft_kernels.cpu import attention, elementwise, int8, lora, matmul, sampling
 from tokenloft_kernels.cpu.cores import usable_cores
 from tokenloft_kernels.cpu.memory import BufferPool, activations, untouched
 from tokenloft_kernels.cpu.program import Argument, Program
@@ -41,8 +41,8 @@ class _Recording:
 class CpuBackend(Backend):
     """Computes in float32 whatever the dtype, which only says how weights and the KV cache are stored.
 
-    Weights keep the checkpoint's precision, unless a 16-bit dtype asks for less. The cache is float16, unless the dtype
-    is float32.
+    Weights keep the checkpoint's precision, unless a 16-bit dtype or `quantize` asks for less. The cache is float16,
+    unless the dtype is float32.
     """
 
     name = "cpu"
@@ -50,21 +50,23 @@ class CpuBackend(Backend):
     dtype = torch.float32
     page_size = attention.PAGE_SIZE
 
-    def __init__(self, storage: torch.dtype | None = None, threads: int | None = None) -> None:
+    def __init__(self, storage: torch.dtype | None = None, threads: int | None = None, quantize: bool = False) -> None:
         self.threads = threads or usable_cores()
-        self._storage = storage
+        self._storage, self._quantize = storage, quantize
         self._cache_dtype = torch.float32 if storage == torch.float32 else torch.float16
         self._zeros: dict[int, Tensor] = {}
         self._local = threading.local()
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        if bias is not None:
+            bias = torch.nn.functional.pad(bias.float(), (0, matmul.PANEL))
+        if self._quantize:
+            return int8.quantize(weight, bias)
         if self._storage in (torch.bfloat16, torch.float16):
             weight = weight.to(self._storage)
         elif weight.dtype not in (torch.bfloat16, torch.float16):
             weight = weight.float()
         panels = matmul.to_panels(weight)
-        if bias is not None:
-            bias = torch.nn.functional.pad(bias.float(), (0, matmul.PANEL))
         return Matrix(untouched(tuple(panels.shape), weight.dtype).copy_(panels), bias, *weight.shape)
 
     def allocate_cache(self, pages: int, spec: AttentionSpec) -> KVCache:
@@ -83,13 +85,17 @@ class CpuBackend(Backend):
 
     def lookup(self, table: Matrix, ids: Tensor, rows: int) -> Tensor:
         out = self._output(rows, table.inputs)
-        self._call(matmul.lookup, rows, _EACH_ROW, ids, table.weight, out, table.inputs)
+        scales = [table.scales] if isinstance(table, int8.Int8Matrix) else []
+        kernel: Callable[..., None] = int8.lookup if scales else matmul.lookup
+        self._call(kernel, rows, _EACH_ROW, ids, table.weight, out, table.inputs, *scales)
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         x, out = _checked(x, matrix.inputs), self._output(len(x), matrix.outputs)
         bias = self._no_bias(matrix.outputs + matmul.PANEL) if matrix.bias is None else matrix.bias
-        self._call(matmul.linear, len(x), _SPREAD, x, matrix.weight, bias, out, matrix.inputs, matrix.outputs)
+        scales = [matrix.scales] if isinstance(matrix, int8.Int8Matrix) else []
+        kernel: Callable[..., None] = int8.linear if scales else matmul.linear
+        self._call(kernel, len(x), _SPREAD, x, matrix.weight, bias, out, matrix.inputs, matrix.outputs, *scales)
         return out
 
     def add_lora(self, x: Tensor, out: Tensor, held: LoraSlots, slots: Tensor) -> None:

@@ -12,10 +12,10 @@ from tokenloft_kernels.cpu.simd import LANES, Pointer, fma, is_bfloat16, load, l
 
 PANEL = 2 * LANES
 TILE_ROWS = 8 if LANES == 16 else 6  # a tile's sums, two vectors a row, must leave a few registers free
-_TILE = TILE_ROWS * PANEL
-_BLOCK_ROWS = 16 * TILE_ROWS  # so many rows of x stay in the L2 cache while the panels pass by
-_BLOCK = _BLOCK_ROWS * PANEL
-_PREFETCH = 2048  # elements ahead
+TILE_FLOATS = TILE_ROWS * PANEL
+BLOCK_ROWS = 16 * TILE_ROWS  # so many rows of x stay in the L2 cache while the panels pass by
+BLOCK_FLOATS = BLOCK_ROWS * PANEL
+PREFETCH = 2048  # elements ahead
 
 
 def to_panels(weight: Tensor) -> Tensor:
@@ -28,12 +28,12 @@ def to_panels(weight: Tensor) -> Tensor:
 
 @native
 def _add_tile(sums: Pointer, x: Pointer, rows: int, panel: Pointer, depth: int) -> None:
-    tile = scratch(_TILE, PANEL)  # lives in registers, because `rows` is a constant
+    tile = scratch(TILE_FLOATS, PANEL)  # lives in registers, because `rows` is a constant
     for row in range(rows):
         store(tile + row * PANEL, load(sums + row * sums.stride))
         store(tile + row * PANEL + LANES, load(sums + row * sums.stride + LANES))
     for k in range(depth):
-        prefetch(panel + k * PANEL + _PREFETCH)
+        prefetch(panel + k * PANEL + PREFETCH)
         left, right = load_two(panel + k * PANEL)
         for row in range(rows):
             value, at = splat(x[row * x.stride + k]), tile + row * PANEL
@@ -70,20 +70,28 @@ def clear(floats: Pointer, count: int) -> None:
 
 
 @native
+def start_sums(sums: Pointer, rows: int, bias: Pointer) -> None:
+    for row in range(rows):
+        store(sums + row * PANEL, load(bias))
+        store(sums + row * PANEL + LANES, load(bias + LANES))
+
+
+@native
+def write_sums(sums: Pointer, rows: int, out: Pointer, columns: int) -> None:
+    for row in range(rows):
+        store(out + row * out.stride, load(sums + row * PANEL), columns)
+        store(out + row * out.stride + LANES, load(sums + row * PANEL + LANES), columns - LANES)
+
+
+@native
 def linear(share: Share, x: Pointer, panels: Pointer, bias: Pointer, out: Pointer, inputs: int, outputs: int) -> None:
-    sums = scratch(_BLOCK, PANEL)
-    for first in range(0, share.rows, _BLOCK_ROWS):
-        rows = min(_BLOCK_ROWS, share.rows - first)
+    sums = scratch(BLOCK_FLOATS, PANEL)
+    for first in range(0, share.rows, BLOCK_ROWS):
+        rows = min(BLOCK_ROWS, share.rows - first)
         for panel in portion(share, (outputs + PANEL - 1) // PANEL):
-            column = panel * PANEL
-            for row in range(rows):
-                store(sums + row * PANEL, load(bias + column))
-                store(sums + row * PANEL + LANES, load(bias + column + LANES))
+            start_sums(sums, rows, bias + panel * PANEL)
             add_product(sums, x + first * x.stride, rows, panels + panel * panels.stride, inputs)
-            for row in range(rows):
-                target = out + (first + row) * out.stride + column
-                store(target, load(sums + row * PANEL), outputs - column)
-                store(target + LANES, load(sums + row * PANEL + LANES), outputs - column - LANES)
+            write_sums(sums, rows, out + first * out.stride + panel * PANEL, outputs - panel * PANEL)
 
 
 @native

@@ -27,6 +27,7 @@ _ELEMENTS = {
     "float32": (_F32, types.float32),
     "float16": (ir.HalfType(), types.float32),
     "bfloat16": (_I16, types.float32),
+    "int8": (ir.IntType(8), types.int8),
     "int32": (_I32, types.int32),
     "int64": (_I64, types.int64),
 }
@@ -193,7 +194,7 @@ def store(call: _Call) -> None:
 
 @_emits(types.UniTuple(_VECTOR, 2))
 def load_two(call: _Call) -> Any:
-    """Reads 2 * LANES floats of any width. Bfloat16 comes interleaved, so that a shift and a mask widen it."""
+    """Reads 2 * LANES numbers as floats. Bfloat16 comes interleaved, so that a shift and a mask widen it."""
     # Without this, LLVM splits 512-bit vectors in two on Intel processors.
     set.add(call.ir.function.attributes, f'"min-legal-vector-width"="{32 * LANES}"')
     if call.kinds[0].element == "bfloat16":
@@ -201,8 +202,9 @@ def load_two(call: _Call) -> Any:
         halves = call.ir.shl(pairs, _INTS([16] * LANES)), call.ir.and_(pairs, _INTS([-0x10000] * LANES))
         return cgutils.pack_array(call.ir, [call.ir.bitcast(half, _FLOATS) for half in halves])
     stored = ir.VectorType(call.kinds[0].stored, LANES)
-    loaded = [call.ir.load(call.address(_I64(offset), stored), align=2) for offset in (0, LANES)]
-    return cgutils.pack_array(call.ir, [call.ir.fpext(vector, _FLOATS) for vector in loaded])
+    loaded = [call.ir.load(call.address(_I64(offset), stored), align=1) for offset in (0, LANES)]
+    widen = call.ir.sitofp if call.kinds[0].element == "int8" else call.ir.fpext
+    return cgutils.pack_array(call.ir, [widen(vector, _FLOATS) for vector in loaded])
 
 
 # Arithmetic
