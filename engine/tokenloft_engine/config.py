@@ -15,6 +15,8 @@ class EngineConfig:
     max_num_batched_tokens: int = 256  # a step's budget; on a CPU, more only makes running streams wait longer
     kv_cache_tokens: int | None = None
     kv_memory_fraction: float = 0.3  # of the memory that is free, when kv_cache_tokens is not given
+    quantization: str | None = None
+    speculative_tokens: int = 8  # the most that are guessed ahead; 0 is off
     chat_template: str | None = None
     max_loras: int = 8  # adapters that one step can mix
     max_lora_rank: int = 64
@@ -23,5 +25,5 @@ class EngineConfig:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if isinstance(value, int | float) and not value > 0:
+            if isinstance(value, int | float) and not value > 0 and (field.name, value) != ("speculative_tokens", 0):
                 raise ModelError(f"{field.name} must be positive, not {value}.")

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tokenloft_engine.errors import ModelError
+from tokenloft_engine.models.hub import Progress
 
 _FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
@@ -21,8 +22,9 @@ _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNor
 class Checkpoint:
     """Knows which tensors have been taken, so that none is missing and none is left over unnoticed."""
 
-    def __init__(self, folder: Path, root: str) -> None:
-        self._folder, self._root = folder, root
+    def __init__(self, folder: Path, root: str, progress: Progress | None = None) -> None:
+        self._folder, self._root, self._progress = folder, root, progress
+        self._bytes_taken, self._bytes = 0, bytes_on_disk(folder)
         self._readers = {self._key(name): read for path in _weight_files(folder) for name, read in _open(path)}
         self._digests: dict[str, bytes] = {}
 
@@ -32,6 +34,9 @@ class Checkpoint:
     def take(self, name: str, *shape: int) -> Tensor:
         tensor = self.peek(name, *shape)
         self._digests[self._key(name)] = hashlib.sha256(tensor.contiguous().view(torch.uint8).numpy().data).digest()
+        self._bytes_taken += tensor.nbytes
+        if self._progress:
+            self._progress(min(self._bytes_taken, self._bytes), self._bytes)
         return tensor
 
     def peek(self, name: str, *shape: int) -> Tensor:
@@ -61,6 +66,10 @@ class Checkpoint:
         for old, new in _OLD_NAMES.items():
             name = name.replace(old, new)
         return name.removeprefix(f"{self._root}.")
+
+
+def bytes_on_disk(folder: Path) -> int:
+    return sum(path.stat().st_size for path in _weight_files(folder) if path.is_file())
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -9,8 +9,9 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from tokenloft_engine.config import EngineConfig
 from tokenloft_engine.errors import ModelError
-from tokenloft_engine.models.checkpoint import Checkpoint
-from tokenloft_engine.models.hub import fetch_model
+from tokenloft_engine.models.checkpoint import Checkpoint, bytes_on_disk
+from tokenloft_engine.models.footprint import require_room
+from tokenloft_engine.models.hub import Progress, fetch_model
 from tokenloft_engine.models.pooling import Pooling
 from tokenloft_engine.models.registry import ModelRegistry
 from tokenloft_engine.models.transformer import Transformer
@@ -26,9 +27,11 @@ class LoadedModel:
     fingerprint: str  # of the weights: what an adapter is tied to
 
 
-def load_model(source: str | Path, config: EngineConfig, backend: Backend | None = None) -> LoadedModel:
+def load_model(
+    source: str | Path, config: EngineConfig, backend: Backend | None = None, progress: Progress | None = None
+) -> LoadedModel:
     try:
-        backend = backend or create_backend(config.attention_backend, config.device, config.dtype)
+        backend = backend or create_backend(config.attention_backend, config.device, config.dtype, config.quantization)
     except BackendError as error:
         raise ModelError(str(error)) from None
     folder = fetch_model(source)
@@ -43,7 +46,8 @@ def load_model(source: str | Path, config: EngineConfig, backend: Backend | None
 
     pooling = Pooling.load(folder, causal=model_class.names.head is not None)
     max_length = min(filter(None, [model_class.context_length(model_config), pooling.max_length, config.max_model_len]))
-    checkpoint = Checkpoint(folder, model_class.names.root)
+    require_room(bytes_on_disk(folder), settings, config, backend)
+    checkpoint = Checkpoint(folder, model_class.names.root, progress)
     model = model_class(model_config, checkpoint, backend, max_length, generates)
     if not generates:
         checkpoint.drop(f"{model_class.names.head}.weight")
