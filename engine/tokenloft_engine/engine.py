@@ -21,7 +21,7 @@ from tokenloft_engine.request import Delta, Request, merge
 from tokenloft_engine.runner import Result, Runner
 from tokenloft_engine.sampling.guided import GrammarCompiler
 from tokenloft_engine.sampling.params import SamplingParams
-from tokenloft_engine.sampling.sampler import NO_TOKEN
+from tokenloft_engine.sampling.sampler import NO_TOKEN, Drawn
 from tokenloft_engine.scheduler import Scheduler
 from tokenloft_engine.sequence import Chunk, Sequence
 from tokenloft_engine.text.chat import ChatTemplate
@@ -39,6 +39,9 @@ class Stats:
     kv_tokens: int
     preemptions: int
     adapters: tuple[str, ...]  # digests of those in slots
+    prompt_tokens: int  # this and the next two count from the engine's start
+    cached_tokens: int
+    generated_tokens: int
 
 
 class Engine:
@@ -62,12 +65,14 @@ class Engine:
             logger.warning("The KV cache holds %d tokens, so the context is cut to that.", self.max_model_len)
 
         slots = SlotTable(config.max_loras, self.adapters.fill)
-        self._scheduler = Scheduler(BlockPool(pages, backend.page_size), slots, config.max_num_seqs, budget)
+        free_rows = (3 if config.quantization else 5) if backend.device.type == "cpu" else 32
+        self._scheduler = Scheduler(BlockPool(pages, backend.page_size), slots, config.max_num_seqs, budget, free_rows)
         plan = Plan(budget, self._scheduler.seats, self.max_model_len, backend.page_size, backend.device)
         self._runner = Runner(self.model, self.pooling, plan, pages)
+        self._speculative_tokens = config.speculative_tokens
         self._generations: dict[str, Generation] = {}
         self._deltas: list[Delta] = []
-        self.computed_tokens = 0
+        self.computed_tokens = self._generated_tokens = 0
 
     @classmethod
     def load(cls, source: str | Path, config: EngineConfig | None = None) -> "Engine":
@@ -79,11 +84,16 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._generations or self._deltas)
 
+    @property
+    def only_background(self) -> bool:
+        return self._scheduler.only_background
+
     def stats(self) -> Stats:
         scheduler, pool, running = self._scheduler, self._scheduler.pool, len(self._scheduler.running)
         used, size = (pool.pages - pool.free) * pool.page_size, pool.pages * pool.page_size
         waiting = len(self._generations) - running
-        return Stats(running, waiting, used, size, scheduler.preemptions, tuple(scheduler.slots.digests))
+        tokens = scheduler.prompt_tokens, scheduler.cached_tokens, self._generated_tokens
+        return Stats(running, waiting, used, size, scheduler.preemptions, tuple(scheduler.slots.digests), *tokens)
 
     def room_for(self, request: Request) -> int:
         """The most tokens that a request will generate. Raises RequestError if it cannot be served."""
@@ -149,7 +159,7 @@ class Engine:
                 self._fail(self._generations[sequence.request.id], failure)
         chunks = sorted(self._scheduler.plan(), key=lambda chunk: chunk.sequence.adapter_slot)
         if chunks:
-            self._compute([(chunk, self._generations[chunk.sequence.request.id]) for chunk in chunks])
+            self._compute(self._speculate([(chunk, self._generations[chunk.sequence.request.id]) for chunk in chunks]))
         deltas, self._deltas = self._deltas, []
         return deltas
 
@@ -174,6 +184,19 @@ class Engine:
         )
         if output.error:
             raise RuntimeError(output.error)
+
+    def _speculate(self, work: list[tuple[Chunk, Generation]]) -> list[tuple[Chunk, Generation]]:
+        """A step costs about max(its rows, the free rows), so a guess pays if its chance is above rows / free rows."""
+        rows, free_rows = sum(chunk.end - chunk.start for chunk, _ in work), self._scheduler.free_rows
+        most = min(self._speculative_tokens, (self._scheduler.max_tokens - rows) // len(work))
+        if not most or rows > len(work) or rows >= free_rows:
+            return work
+        return [
+            (self._scheduler.with_draft(chunk, generation.drafter.propose(most, rows / free_rows)), generation)
+            if generation.drafter and chunk.reaches_end and chunk.sequence.generated
+            else (chunk, generation)
+            for chunk, generation in work
+        ]
 
     def _compute(self, work: list[tuple[Chunk, Generation]]) -> None:
         try:
@@ -203,15 +226,23 @@ class Engine:
             scored = len(generation.prompt_logprobs)
             sequence.needed_from = sequence.virtual + scored - 1 if scored < len(request.prompt) else math.inf
 
-        if result.token == NO_TOKEN:
-            raise RequestError("No token is possible: all are ruled out, or the model's output is not finite.")
-        if result.token is not None:
-            self._report(generation, generation.add_token(result.token, result.logprob))
+        if result.drawn:
+            self._add_tokens(chunk, generation, result.drawn)
         elif chunk.reaches_end and result.pooled is not None:
             embedding = self.pooling.finish(result.pooled, chunk.end)
             self._report(generation, generation.finish("stop", delta=Delta(request.id, embedding=embedding)))
         elif chunk.reaches_end:
             self._report(generation, generation.finish("length"))
+
+    def _add_tokens(self, chunk: Chunk, generation: Generation, drawn: list[Drawn]) -> None:
+        """The first is certain. Each later one holds only if the draft had guessed the one before it."""
+        for ahead, (token, logprob) in enumerate(drawn):
+            if token == NO_TOKEN:
+                raise RequestError("No token is possible: all are ruled out, or the model's output is not finite.")
+            self._report(generation, delta := generation.add_token(token, logprob))
+            if delta.finish_reason or (token,) != chunk.draft[ahead : ahead + 1]:
+                return
+            self._scheduler.record(Chunk(chunk.sequence, chunk.end + ahead, chunk.end + ahead + 1))
 
     def _fail(self, generation: Generation, error: BaseException) -> None:
         message = str(error)
@@ -222,6 +253,7 @@ class Engine:
 
     def _report(self, generation: Generation, delta: Delta) -> None:
         self._deltas.append(delta)
+        self._generated_tokens += len(delta.token_ids)
         if delta.finish_reason:
             del self._generations[delta.request_id]
             self._scheduler.remove(generation.sequence)

@@ -41,6 +41,14 @@ class Accounts:
     def __iter__(self) -> Iterator[Account]:
         return iter(self._accounts.values())
 
+    @property
+    def running(self) -> list[Sequence]:
+        return [sequence for account in self for sequence in account.running]
+
+    @property
+    def busy(self) -> bool:
+        return any(account.waiting or account.running for account in self)
+
     def of(self, sequence: Sequence) -> Account:
         return self._accounts[sequence.request.tenant]
 
@@ -68,7 +76,7 @@ class Accounts:
     def remove(self, sequence: Sequence) -> None:
         account = self.of(sequence)
         (account.running if sequence in account.running else account.waiting).remove(sequence)
-        if not any(other.waiting or other.running for other in self):
+        if not self.busy:
             self._accounts.clear()  # nobody is competing, so nobody is owed anything
 
     def charge(self, sequence: Sequence, up_to: int) -> None:
@@ -78,13 +86,13 @@ class Accounts:
 
     def least_owed(self) -> Sequence:
         """The running sequence to give up first when the cache is full."""
-        paused = (sequence for account in self for sequence in account.running if sequence.paused)
+        paused = (sequence for sequence in self.running if sequence.paused)
         richest = max((account for account in self if account.running), key=lambda account: account.standing)
         return next(paused, richest.running[-1])
 
     def may_unseat(self, claimant: Account) -> Iterator[Sequence]:
         """The running sequences that have to make way for `claimant`, in the order in which they do."""
-        yield from (sequence for account in self for sequence in account.running if sequence.paused)
+        yield from (sequence for sequence in self.running if sequence.paused)
         claimants_seats = (len(claimant.running) + 1) / claimant.weight
         for account in sorted(self, key=lambda account: account.standing, reverse=True):
             if account is claimant:

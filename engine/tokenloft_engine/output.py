@@ -7,6 +7,7 @@ from torch import Tensor
 from tokenloft_engine.request import Delta, FinishReason, TokenLogprob
 from tokenloft_engine.sampling.sampler import Sampler
 from tokenloft_engine.sequence import Sequence
+from tokenloft_engine.speculation import Drafter
 from tokenloft_engine.text.detokenizer import Detokenizer, locate_tokens
 from tokenloft_engine.text.stops import Scanner
 from tokenloft_engine.text.tokenizer import Tokenizer
@@ -18,6 +19,7 @@ class Generation:
     def __init__(self, sequence: Sequence, tokenizer: Tokenizer) -> None:
         self.sequence, self.request, self.params = sequence, sequence.request, sequence.request.params
         self.sampler = Sampler(sequence, tokenizer.eos_ids)
+        self.drafter = None if self.request.grammar else Drafter(sequence)  # a grammar cannot mask ahead of itself
         self.scores_prompt = self.request.echo is not None and self.params.logprobs is not None
         self.prompt_logprobs = [TokenLogprob(self.request.prompt[0], None)] if self.scores_prompt else []
         self.pooled: Tensor | None = None  # an embedding in the making

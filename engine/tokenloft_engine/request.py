@@ -36,6 +36,7 @@ class Request:
     tenant: str = ""  # tenants share the engine fairly, and never share cached prefixes
     weight: float = 1.0  # the tenant's share
     priority: int = 0  # within the tenant; lower goes first
+    background: bool = False  # runs on what the other requests of all tenants leave, and gives way to them
     cache_salt: str = ""
     allowance: int | None = None  # tokens to generate before pausing for Engine.extend; None never pauses
 

@@ -12,7 +12,7 @@ from tokenloft_engine.models.transformer import Transformer, is_capturable
 from tokenloft_engine.output import Generation
 from tokenloft_engine.request import TokenLogprob
 from tokenloft_engine.sampling import logprobs
-from tokenloft_engine.sampling.sampler import sample
+from tokenloft_engine.sampling.sampler import Drawn, Row, sample
 from tokenloft_engine.sequence import Chunk
 from tokenloft_kernels import Plan, Span
 
@@ -21,8 +21,7 @@ _SCORED_AT_ONCE = 64  # rows of prompt logits in memory at a time
 
 @dataclass
 class Result:
-    token: int | None = None
-    logprob: TokenLogprob | None = None
+    drawn: list[Drawn] = field(default_factory=list)  # after the chunk, and after each token of its draft
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
     pooled: Tensor | None = None
 
@@ -42,17 +41,20 @@ class Runner:
 
     def run(self, work: list[tuple[Chunk, Generation]]) -> list[Result]:
         """Fastest when chunks with the same adapter are adjacent."""
-        spans = [Span(seq.tokens[start:end], start, seq.pages, seq.adapter_slot) for (seq, start, end), _ in work]
+        spans = [
+            Span([*sequence.tokens[start:end], *draft], start, sequence.pages, sequence.adapter_slot)
+            for (sequence, start, end, draft), _ in work
+        ]
         self._plan.fill(spans)
         batch = self._batches[any(span.adapter_slot for span in spans)]
         captured = self._captured.get(batch.adapted)
         hidden = captured(self._model.embed(batch)) if captured else self._model(batch)  # [tokens, width]
 
         results = [Result() for _ in work]
-        last_rows: dict[int, int] = {}  # of the chunks that are ready for a token
+        sampled: dict[int, tuple[Row, Result]] = {}  # by row of `hidden`
         end_row = 0
         for index, (chunk, generation) in enumerate(work):
-            first_row, end_row = end_row, end_row + chunk.end - chunk.start
+            first_row, end_row = end_row, end_row + len(spans[index].token_ids)
             if generation.request.embed:
                 results[index].pooled = self._pooling.accumulate(
                     generation.pooled, hidden[first_row:end_row], chunk.start
@@ -61,14 +63,18 @@ class Runner:
             if generation.scores_prompt and chunk.sequence.needed_from < chunk.end:
                 results[index].prompt_logprobs = self._score(hidden[first_row:end_row], chunk, generation, batch)
             if chunk.reaches_end and chunk.sequence.max_tokens:
-                last_rows[index] = end_row - 1
+                for ahead in range(len(chunk.draft) + 1):
+                    sampled[end_row - 1 - len(chunk.draft) + ahead] = (
+                        Row(generation.sampler, chunk.draft[:ahead]),
+                        results[index],
+                    )
 
-        if last_rows:
-            rows = hidden if len(last_rows) == len(hidden) else hidden[list(last_rows.values())]
-            logits = self._logits(rows, batch, [spans[index].adapter_slot for index in last_rows])
-            drawn = sample(self._model.backend, logits, [work[index][1].sampler for index in last_rows])
-            for index, (token, logprob) in zip(last_rows, drawn, strict=True):
-                results[index].token, results[index].logprob = token, logprob
+        if sampled:
+            rows = [row for row, _ in sampled.values()]
+            hidden = hidden if len(sampled) == len(hidden) else hidden[list(sampled)]
+            logits = self._logits(hidden, batch, [row.sampler.sequence.adapter_slot for row in rows])
+            for (_, result), drawn in zip(sampled.values(), sample(self._model.backend, logits, rows), strict=True):
+                result.drawn.append(drawn)
         return results
 
     def _score(self, hidden: Tensor, chunk: Chunk, generation: Generation, batch: Batch) -> list[TokenLogprob]:

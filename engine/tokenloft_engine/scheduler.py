@@ -2,9 +2,11 @@
 
 There is no prefill mode and no decode mode: a sequence has uncomputed tokens, and a step spends one budget on them.
 Sequences that lack a single token come first. The rest of the budget goes to the tenants that are owed most.
+Background sequences are scheduled by the same rules, on what is left after that.
 """
 
 from collections.abc import Iterator
+from itertools import chain
 
 from tokenloft_engine.adapters.slot_table import SlotTable
 from tokenloft_engine.blocks import BlockPool
@@ -15,24 +17,31 @@ from tokenloft_engine.sequence import Chunk, Sequence
 class Scheduler:
     """Every sequence must fit the pool by itself, and an indivisible one the token budget too."""
 
-    def __init__(self, pool: BlockPool, slots: SlotTable, max_sequences: int, max_tokens: int) -> None:
-        self.pool, self.slots, self.max_tokens = pool, slots, max_tokens
+    def __init__(
+        self, pool: BlockPool, slots: SlotTable, max_sequences: int, max_tokens: int, free_rows: int = 0
+    ) -> None:
+        """`free_rows` is how many tokens a step computes in the time that it takes just to read the weights."""
+        self.pool, self.slots, self.max_tokens, self.free_rows = pool, slots, max_tokens, min(free_rows, max_tokens)
         self.seats = min(max_sequences, max(1, max_tokens - 1))  # a full house still leaves a token for a newcomer
-        self.preemptions = 0
-        self._accounts = Accounts()
+        self.preemptions = self.prompt_tokens = self.cached_tokens = 0
+        self._foreground, self._background = Accounts(), Accounts()
         self._parked: set[Sequence] = set()  # paused and without a seat: they must not hold up their tenant's queue
         self._planned: dict[Sequence, Chunk] = {}
         self._pages_in_progress: set[bytes] = set()
 
     @property
     def running(self) -> list[Sequence]:
-        return [sequence for account in self._accounts for sequence in account.running]
+        return self._foreground.running + self._background.running
+
+    @property
+    def only_background(self) -> bool:
+        return not self._foreground.busy
 
     def add(self, sequence: Sequence) -> None:
         if sequence.paused:
             self._parked.add(sequence)
         else:
-            self._accounts.enqueue(sequence)
+            self._accounts(sequence).enqueue(sequence)
 
     def extend(self, sequence: Sequence, tokens: int) -> None:
         sequence.allowance += tokens
@@ -44,22 +53,54 @@ class Scheduler:
         if sequence in self._parked:
             self._parked.remove(sequence)
         else:
-            self._accounts.remove(sequence)
+            self._accounts(sequence).remove(sequence)
             self._release(sequence)
 
     def plan(self) -> list[Chunk]:
         self._planned, self._pages_in_progress = {}, set()
-        for account in sorted(self._accounts, key=lambda account: account.standing):
-            for sequence in list(account.running):
-                self._grow(sequence)
-        for sequence in self.running:
-            if sequence.uncomputed == 1 and self._ready(sequence):
-                self._planned[sequence] = Chunk(sequence, sequence.computed, sequence.computed + 1)
+        for accounts in self._foreground, self._background:
+            for account in sorted(accounts, key=lambda account: account.standing):
+                for sequence in list(account.running):
+                    self._grow(sequence)
+        self._share_out(self._foreground, self.max_tokens)
+        if self._background.busy and not any(account.waiting for account in self._foreground):
+            # More rows than the free ones would slow down somebody who is watching.
+            self._share_out(self._background, self.free_rows - self._rows() if self._planned else self.max_tokens)
+        return list(self._planned.values())
 
-        budget = self.max_tokens - len(self._planned)
-        contenders = [account for account in self._accounts if account.waiting or account.running]
+    def with_draft(self, chunk: Chunk, draft: tuple[int, ...]) -> Chunk:
+        """Adds as much of a draft as fits the free pages: nobody is pre-empted for a guess."""
+        pages = chunk.sequence.pages
+        while self.pool.free and len(pages) < self.pool.pages_for(chunk.end + len(draft)):
+            pages.append(self.pool.allocate())
+        return chunk._replace(draft=draft[: len(pages) * self.pool.page_size - chunk.end])
+
+    def record(self, chunk: Chunk) -> None:
+        """Notes that a planned chunk has been computed."""
+        sequence, size = chunk.sequence, self.pool.page_size
+        sequence.computed = chunk.end
+        self._accounts(sequence).charge(sequence, chunk.end)
+        if sequence.divisible:
+            for index in range(chunk.start // size, chunk.end // size):
+                self.pool.publish(sequence.pages[index], sequence.page_hash(index, size))
+
+    def _accounts(self, sequence: Sequence) -> Accounts:
+        return self._background if sequence.request.background else self._foreground
+
+    def _rows(self) -> int:
+        return sum(chunk.end - chunk.start for chunk in self._planned.values())
+
+    def _share_out(self, accounts: Accounts, budget: int) -> None:
+        by_standing = sorted(accounts, key=lambda account: account.standing)
+        for sequence in (sequence for account in by_standing for sequence in account.running):
+            if budget > 0 and sequence.uncomputed == 1 and self._ready(sequence):
+                self._planned[sequence] = Chunk(sequence, sequence.computed, sequence.computed + 1)
+                budget -= 1
+
+        contenders = [account for account in accounts if account.waiting or account.running]
+        newcomers = [account for account in contenders if not account.running]
         admit_up_to = float("inf")
-        while budget and contenders:
+        while budget > 0 and contenders:
             account = min(contenders, key=lambda account: account.standing)
             begun = (each for each in account.running if each not in self._planned and self._ready(each))
             chosen = next(begun, None)
@@ -69,20 +110,12 @@ class Scheduler:
                 contenders.remove(account)
                 if account.waiting:  # others may use what it cannot, but not for so long that it starves
                     admit_up_to = min(admit_up_to, account.counter + LEAD)
-            elif chosen.divisible or chosen.uncomputed <= budget:
-                budget -= self._spend(chosen, budget) if self._ready(chosen) else 0
-            else:
+            elif not chosen.divisible and chosen.uncomputed > budget:
                 break
-        return list(self._planned.values())
-
-    def record(self, chunk: Chunk) -> None:
-        """Notes that a planned chunk has been computed."""
-        sequence, size = chunk.sequence, self.pool.page_size
-        sequence.computed = chunk.end
-        self._accounts.charge(sequence, chunk.end)
-        if sequence.divisible:
-            for index in range(chunk.start // size, chunk.end // size):
-                self.pool.publish(sequence.pages[index], sequence.page_hash(index, size))
+            elif self._ready(chosen):
+                budget -= self._spend(chosen, budget)
+                if account in newcomers and not account.waiting:  # its first token must not wait for a flood's prompts
+                    contenders = [each for each in contenders if each in newcomers]
 
     def _ready(self, sequence: Sequence) -> bool:
         return not sequence.paused and self.slots.is_loaded(sequence.adapter_slot)
@@ -90,7 +123,7 @@ class Scheduler:
     def _spend(self, sequence: Sequence, budget: int) -> int:
         end, size = min(len(sequence.tokens), sequence.computed + budget), self.pool.page_size
         self._planned[sequence] = Chunk(sequence, sequence.computed, end)
-        self._accounts.charge(sequence, end)  # now, so that the next pick in this step sees it
+        self._accounts(sequence).charge(sequence, end)  # now, so that the next pick in this step sees it
         if sequence.divisible:
             filled = range(sequence.computed // size, end // size)
             self._pages_in_progress.update(sequence.page_hash(index, size) for index in filled)
@@ -104,7 +137,7 @@ class Scheduler:
             if self.pool.free:
                 sequence.pages.append(self.pool.allocate())
             else:
-                self._preempt(self._accounts.least_owed())
+                self._preempt((self._background if self._background.running else self._foreground).least_owed())
 
     def _admit_one(self, account: Account) -> Sequence | None:
         """Seats the tenant's next sequence. One with no adapter may pass those that only lack an adapter slot."""
@@ -140,10 +173,11 @@ class Scheduler:
         """Pre-empts as few as let `sequence` in, or none if all that may be pre-empted would not be enough."""
         fresh_pages = self.pool.pages_for(len(sequence.tokens)) - len(cached)
         seats_short, adapter = len(self.running) + 1 - self.seats, sequence.request.adapter
+        yielding = self._accounts(sequence).may_unseat(account)
+        if not sequence.request.background:
+            yielding = chain(reversed(self._background.running), yielding)
         # A prompt that this step already pays for keeps its seat.
-        candidates = (
-            each for each in self._accounts.may_unseat(account) if each.uncomputed == 1 or each not in self._planned
-        )
+        candidates = (each for each in yielding if each.uncomputed == 1 or each not in self._planned)
         victims: list[Sequence] = []
         if not self.slots.can_pin(adapter):
             eligible = list(candidates)
@@ -172,16 +206,18 @@ class Scheduler:
         sequence.admitted_at = len(sequence.tokens)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = max(0, sequence.computed - sequence.virtual)
-        self._accounts.seat(sequence)
+            self.prompt_tokens += len(sequence.request.prompt)
+            self.cached_tokens += sequence.cached_tokens
+        self._accounts(sequence).seat(sequence)
 
     def _preempt(self, sequence: Sequence) -> None:
         """Its full pages stay in the prefix cache until they are needed, so coming back is usually cheap."""
         self.preemptions += 1
         self._planned.pop(sequence, None)
         self._release(sequence)
-        self._accounts.unseat(sequence)
+        self._accounts(sequence).unseat(sequence)
         if sequence.paused:
-            self._accounts.of(sequence).waiting.remove(sequence)
+            self._accounts(sequence).of(sequence).waiting.remove(sequence)
             self._parked.add(sequence)
 
     def _release(self, sequence: Sequence) -> None:

@@ -58,6 +58,7 @@ class Chunk(NamedTuple):
     sequence: Sequence
     start: int
     end: int
+    draft: tuple[int, ...] = ()  # guesses at the tokens that follow, computed along with them
 
     @property
     def reaches_end(self) -> bool:

@@ -20,7 +20,7 @@ PAGE = 4
 class Simulation:
     def __init__(self, pages=400, seats=4, budget=64, slots=2):
         self.pool, self.table = BlockPool(pages, PAGE), SlotTable(slots, self._fill)
-        self.scheduler = Scheduler(self.pool, self.table, seats, budget)
+        self.scheduler = Scheduler(self.pool, self.table, seats, budget, free_rows=3)
         self.live, self.served, self.memory = [], Counter(), {}
         self._loading, self._slots, self._ids = [], {0: None}, count()
 
@@ -54,6 +54,7 @@ class Simulation:
         for chunk in chunks:
             self._record(chunk)
         assert self.pool.free + len({page for each in self.live for page in each.pages}) == self.pool.pages
+        return [(chunk.sequence, chunk.end - chunk.start) for chunk in chunks]
 
     def _compute(self, chunk):
         sequence, request = chunk.sequence, chunk.sequence.request
@@ -98,6 +99,7 @@ arrivals = st.fixed_dictionaries(
         "max_tokens": st.integers(1, 12),
         "adapter": st.sampled_from([None, None, "x", "y", "z"]),
         "priority": st.integers(0, 1),
+        "background": st.sampled_from([False, False, True]),
         "weight": st.sampled_from([1, 3]),
         "allowance": st.none() | st.integers(0, 4),
     }
@@ -126,7 +128,7 @@ def play(simulation, script):
 @given(machines, events)
 def test_everything_finishes_and_nothing_leaks(simulation, script):
     play(simulation, script)
-    simulation.steps_until(lambda: all(each.paused for each in simulation.live), 4000)
+    simulation.steps_until(lambda: all(each.paused or each.request.background for each in simulation.live), 4000)
     for sequence in simulation.live:
         simulation.scheduler.extend(sequence, 99)
     simulation.steps_until(lambda: not simulation.live, 4000)
@@ -140,7 +142,7 @@ def test_everything_finishes_and_nothing_leaks(simulation, script):
 @given(machines, events, st.sampled_from([None, "w"]), st.sampled_from(["a", "flood"]))
 def test_an_endless_flood_of_small_requests_starves_nobody(simulation, script, adapter, flooder):
     play(simulation, script)
-    waiting = [each for each in simulation.live if each.request.allowance is None]
+    waiting = [each for each in simulation.live if each.request.allowance is None and not each.request.background]
     simulation.steps_until(
         lambda: not set(waiting) & set(simulation.live),
         8000,
@@ -166,6 +168,31 @@ def test_a_quiet_tenant_preempts_a_flood_at_once(seats, pages):
         simulation.step()
     quiet = simulation.add("quiet", 40, 4)
     assert simulation.steps_until(lambda: quiet.generated, 10) == 1
+
+
+def test_a_quiet_tenants_prompt_shares_no_step_with_a_floods_prompts():
+    simulation = Simulation(4000, seats=16)
+    simulation.keep_backlogged("flood", 48, 500, 9)
+    simulation.step()
+    quiet = simulation.add("quiet", 5, 4)
+    assert simulation.step() == [(quiet, 5)]
+    assert sum(rows for _, rows in simulation.step()) == 64
+
+
+@pytest.mark.parametrize(("seats", "pages"), [(4, 4000), (64, 100)])
+def test_background_work_fills_an_idle_engine_and_gives_way_at_once(seats, pages):
+    simulation = Simulation(pages, seats)
+    simulation.keep_backlogged("a", 48, 30, 300, background=True, weight=100, priority=-9)
+    assert sum(rows for _, rows in simulation.step()) == 64
+    for _ in range(20):
+        simulation.step()
+    assert simulation.scheduler.only_background
+
+    urgent = simulation.add("a", 40, 4)
+    assert simulation.step() == [(urgent, 40)]
+    assert not simulation.scheduler.only_background
+    (first, *others) = simulation.step()
+    assert (first, sum(rows for _, rows in others)) == ((urgent, 1), 2)  # the rows that cost nothing
 
 
 def test_idle_time_earns_no_credit():

@@ -87,7 +87,7 @@ class AdapterConfig:
             raise AdapterError(f"task_type {self.get('task_type')!r} is not supported: use CAUSAL_LM.")
         if self.get("init_lora_weights") not in _PLAIN_INITIALIZATIONS:
             raise AdapterError(
-                f"init_lora_weights {self.get('init_lora_weights')!r} changes the base weights, which is not supported. "
+                f"init_lora_weights {self.get('init_lora_weights')!r} is not supported: it changes the base weights. "
                 "Convert the adapter with save_pretrained(path_initial_model_for_weight_conversion=...)."
             )
         for name, value in self._options.items():

@@ -4,7 +4,7 @@ import hashlib
 import math
 import secrets
 import struct
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -32,24 +32,28 @@ class Sampler:
         self._seed = secrets.randbits(64) if self.params.seed is None else self.params.seed
         self._negated_bias = {token: -bias for token, bias in self.params.logit_bias.items()}
 
-    def uniforms(self) -> tuple[float, float]:
+    def uniforms(self, ahead: int) -> tuple[float, float]:
         """Two numbers in [0, 1) that depend only on the seed and the position, so batching cannot change a draw."""
-        place = f"{self._seed}/{self.sequence.request.choice}/{self.sequence.generated}"
+        place = f"{self._seed}/{self.sequence.request.choice}/{self.sequence.generated + ahead}"
         first, second = struct.unpack("<QQ", hashlib.blake2b(place.encode(), digest_size=16).digest())
         return (first >> 11) / 2**53, (second >> 11) / 2**53
 
-    def adjust(self, logits: Tensor, row: int) -> float:
+    def adjust(self, logits: Tensor, row: int, guessed: tuple[int, ...]) -> float:
         """Applies penalties, biases and masks to one row, and returns the temperature for it."""
         params, sequence = self.params, self.sequence
+
+        def tokens_from(start: int) -> list[int]:
+            return [*sequence.tokens[start:], *guessed]
+
         if params.repetition_penalty != 1:
-            penalties.penalize_repetition(logits[row], sequence.tokens[sequence.virtual :], params.repetition_penalty)
+            penalties.penalize_repetition(logits[row], tokens_from(sequence.virtual), params.repetition_penalty)
         amounts = [self._negated_bias]
         if params.presence_penalty or params.frequency_penalty:
-            output = sequence.tokens[sequence.prompt_end :]
+            output = tokens_from(sequence.prompt_end)
             amounts.append(penalties.occurrence_penalties(output, params.presence_penalty, params.frequency_penalty))
         if params.dry_multiplier:
-            amounts.append(penalties.dry_penalties(sequence.tokens[sequence.virtual :], params))
-        if sequence.generated < params.min_tokens and not (self.guide and self.guide.complete):
+            amounts.append(penalties.dry_penalties(tokens_from(sequence.virtual), params))
+        if sequence.generated + len(guessed) < params.min_tokens and not (self.guide and self.guide.complete):
             amounts.append(dict.fromkeys(self.end_ids, math.inf))
         if any(amounts):
             penalties.subtract(logits[row], *amounts)
@@ -63,20 +67,30 @@ class Sampler:
         return temperature if temperature >= _COLDEST else 0.0
 
 
-def sample(backend: Backend, logits: Tensor, samplers: list[Sampler]) -> list[tuple[int, TokenLogprob | None]]:
+class Row(NamedTuple):
+    sampler: Sampler
+    guessed: tuple[int, ...] = ()  # the draft tokens between the sequence's end and this row's token
+
+
+Drawn = tuple[int, TokenLogprob | None]
+
+
+def sample(backend: Backend, logits: Tensor, rows: list[Row]) -> list[Drawn]:
     """Each row's token, or NO_TOKEN if none is possible, with its logprob if asked for. Overwrites `logits`."""
-    params = [sampler.params for sampler in samplers]
+    params = [sampler.params for sampler, _ in rows]
     alternatives = {row: each.logprobs for row, each in enumerate(params) if each.logprobs is not None}
     raw_logits = logits[list(alternatives)] if alternatives else logits
 
     truncation = Truncation(
-        temperature=np.array([sampler.adjust(logits, row) for row, sampler in enumerate(samplers)], np.float32),
+        temperature=np.array(
+            [each.sampler.adjust(logits, row, each.guessed) for row, each in enumerate(rows)], np.float32
+        ),
         top_k=np.array([each.top_k if 0 < each.top_k < logits.shape[1] else 0 for each in params], np.int32),
         top_p=np.array([each.top_p for each in params], np.float32),
         min_p=np.array([each.min_p for each in params], np.float32),
     )
     weights = backend.weigh(logits, truncation)
-    quantiles, chances = zip(*(sampler.uniforms() for sampler in samplers), strict=True)
+    quantiles, chances = zip(*(sampler.uniforms(len(guessed)) for sampler, guessed in rows), strict=True)
     for row, each in enumerate(params):
         for keeps, setting in filters.active_filters(each, chances[row]):
             weights[row] *= keeps(weights[row] / weights[row].sum(), setting)

@@ -38,6 +38,8 @@ def _engine(name: str, kind: type, help_text: str) -> Flag:
 ENGINE_FLAGS = [
     _engine("device", str, "auto or cpu."),
     _engine("dtype", str, "auto, float32, bfloat16 or float16. With float32, results equal transformers'."),
+    _engine("quantization", str, "int8: store the weights in 8 bits, on the CPU back end."),
+    _engine("speculative-tokens", int, "The most tokens to guess ahead by prompt lookup; 0 is off."),
     _engine("attention-backend", str, "auto, cpu or reference."),
     _engine("max-model-len", int, "Caps every model's context; a shorter one keeps its own."),
     _engine("max-num-seqs", int, "Sequences that a model runs at once."),
