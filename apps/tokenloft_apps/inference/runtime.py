@@ -4,8 +4,9 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
 
@@ -27,16 +28,26 @@ class Options:
     max_queued_requests: int = 1024  # for each project, running ones included
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class BaseModel:
     names: tuple[str, ...]  # the first is the one that the ledger uses
     source: str
     engine: "Engine"
     created: int = field(default_factory=lambda: int(time.time()))
+    open_requests: int = 0
 
     @property
     def name(self) -> str:
         return self.names[0]
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Unloading waits for the block to end."""
+        self.open_requests += 1
+        try:
+            yield
+        finally:
+            self.open_requests -= 1
 
 
 def unavailable(message: str, code: str) -> ApiError:

@@ -35,6 +35,14 @@ class IsAdmin(BasePermission):
         return True
 
 
+class MayInfer(BasePermission):
+    """A project key with the scope `inference`. The view must itself confine it to its project."""
+
+    def has_permission(self, request: Request, view: "APIView") -> bool:
+        request_caller(request).require_scope("inference")
+        return True
+
+
 def admin_or_scope(scope: str) -> type[BasePermission]:
     """The view must itself confine a project key to `request_caller(request).project_id`."""
 
