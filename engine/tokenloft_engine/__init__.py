@@ -7,7 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tokenloft_engine.config import EngineConfig
-from tokenloft_engine.errors import AdapterError, ContextLengthError, EngineStoppedError, ModelError, RequestError
+from tokenloft_engine.errors import (
+    AdapterError,
+    ContextLengthError,
+    EngineStoppedError,
+    ModelError,
+    OutOfRoomError,
+    RequestError,
+)
 from tokenloft_engine.models.registry import ModelRegistry
 from tokenloft_engine.request import Adapter, Delta, Request, TokenLogprob, merge
 from tokenloft_engine.sampling.params import SamplingParams
@@ -30,6 +37,7 @@ __all__ = [
     "Job",
     "ModelError",
     "ModelRegistry",
+    "OutOfRoomError",
     "Request",
     "RequestError",
     "SamplingParams",

@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 
 from tokenloft_engine.config import EngineConfig
-from tokenloft_engine.errors import ModelError
+from tokenloft_engine.errors import OutOfRoomError
 
 _CGROUP_FILES = [  # (limit, use, the line of memory.stat for file pages that can be dropped), in cgroup v2 and v1
     ("memory.max", "memory.current", "inactive_file"),
@@ -32,7 +32,7 @@ def cache_pages(config: EngineConfig, max_length: int, page_size: int, bytes_per
         affordable = int(free * config.kv_memory_fraction) // (bytes_per_token * page_size)
         return max(1, min(affordable, config.max_num_seqs * -(-max_length // page_size)))
     if (needed := config.kv_cache_tokens * bytes_per_token) > free:
-        raise ModelError(
+        raise OutOfRoomError(
             f"A KV cache of {config.kv_cache_tokens} tokens needs {needed / 2**30:.1f} GiB, "
             f"but {free / 2**30:.1f} GiB are free."
         )

@@ -12,9 +12,11 @@ class EngineConfig:
     attention_backend: str = "auto"
     max_model_len: int | None = None  # a cap: a model with a shorter context keeps its own
     max_num_seqs: int = 128
-    max_num_batched_tokens: int = 256  # a step's budget; on a CPU, more only makes running streams wait longer
+    max_num_batched_tokens: int | None = None  # a step's budget: by default 256 on a CPU and 2048 on a card
     kv_cache_tokens: int | None = None
-    kv_memory_fraction: float = 0.3  # of the memory that is free, when kv_cache_tokens is not given
+    kv_memory_fraction: float = 0.3  # on a CPU: of the memory that is free, when kv_cache_tokens is not given
+    gpu_memory_utilization: float = 0.9  # of a card's memory, for all the models of this process together
+    enforce_eager: bool = False  # no CUDA graphs
     quantization: str | None = None
     speculative_tokens: int = 8  # the most that are guessed ahead; 0 is off
     chat_template: str | None = None
@@ -25,5 +27,7 @@ class EngineConfig:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if isinstance(value, int | float) and not value > 0 and (field.name, value) != ("speculative_tokens", 0):
+            if type(value) in (int, float) and not value > 0 and (field.name, value) != ("speculative_tokens", 0):
                 raise ModelError(f"{field.name} must be positive, not {value}.")
+        if self.gpu_memory_utilization > 1:
+            raise ModelError(f"gpu_memory_utilization must be at most 1, not {self.gpu_memory_utilization}.")

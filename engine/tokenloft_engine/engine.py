@@ -57,7 +57,7 @@ class Engine:
         backend, shape = self.model.backend, self.model.shape
         self._causal = shape.layers[0].attention.causal
         # An encoder's sequences are whole in one step, and its pages are only scratch space for that step.
-        budget = max(config.max_num_batched_tokens, 0 if self._causal else self.model.max_length)
+        budget = max(config.max_num_batched_tokens or 256, 0 if self._causal else self.model.max_length)
         token_bytes = sum(backend.cache_bytes_per_token(layer.attention) for layer in shape.layers)
         pages = cache_pages(config, self.model.max_length, backend.page_size, token_bytes)
         self.max_model_len = min(self.model.max_length, pages * backend.page_size)

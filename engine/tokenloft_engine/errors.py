@@ -5,6 +5,10 @@ class ModelError(ValueError):
     """A model cannot be found, understood or loaded."""
 
 
+class OutOfRoomError(ModelError):
+    """A model does not fit in the memory that is free now."""
+
+
 class AdapterError(ValueError):
     """An adapter's files are malformed, do not fit the base model, or use something that is not supported."""
 

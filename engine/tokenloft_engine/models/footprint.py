@@ -6,7 +6,7 @@ import torch
 
 from tokenloft_engine.capacity import free_memory
 from tokenloft_engine.config import EngineConfig
-from tokenloft_engine.errors import ModelError
+from tokenloft_engine.errors import OutOfRoomError
 from tokenloft_kernels import Backend
 
 _HALF_WIDTH = ("bfloat16", "float16", "half")
@@ -24,7 +24,7 @@ def require_room(bytes_on_disk: int, settings: dict[str, Any], config: EngineCon
     needed = bytes_on_disk * held / stored * _MARGIN
     free = torch.cuda.mem_get_info(backend.device)[0] if backend.device.type == "cuda" else free_memory()
     if needed > free:
-        raise ModelError(
+        raise OutOfRoomError(
             f"The model would not fit in memory: it needs about {needed / 2**30:.1f} GiB, "
             f"and {free / 2**30:.1f} GiB are free."
         )

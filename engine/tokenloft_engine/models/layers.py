@@ -53,6 +53,12 @@ class Linear(Layer):
         biases = fuse([checkpoint.take(f"{name}.bias", width) for name, width in widths.items()]) if bias else None
         return cls(backend, backend.pack(weights, biases), widths, order)
 
+    def reserve(self, slots: int, max_rank: int) -> None:
+        """Makes room for adapters."""
+        widths = [columns.stop - columns.start for columns in self.columns.values()]
+        held = self.backend.allocate_loras(slots, max_rank, self.matrix.inputs, widths)
+        self.loras = dict(zip(self.columns, held, strict=True))
+
     def forward(self, x: Tensor, slots: Tensor | None) -> Tensor:
         """`slots` is each row's adapter slot, or None if no row has an adapter."""
         out = self.backend.linear(x, self.matrix)
