@@ -15,4 +15,5 @@ from tokenloft.settings import DATABASES  # noqa: E402
 if "sqlite" in DATABASES["default"]["ENGINE"]:
     # A file, because an in-memory database has no WAL and locks quite differently between threads.
     DATABASES["default"]["TEST"] = {"NAME": f"{_home}/test.sqlite3"}
+DATABASE_WRITERS = 1  # so that a test can hold writes up, and wait for them, with one of its own
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]

@@ -1,20 +1,29 @@
 """The database from async code. The threads here hold the connections, so a stream never holds one."""
 
 import asyncio
+import logging
+import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar, TypeVarTuple
+from contextlib import suppress
+from functools import cache
+from typing import Any, TypeVar, TypeVarTuple
 
-from django.db import Error, connection, transaction
+from django.conf import settings
+from django.db import Error, OperationalError, connection, transaction
 
 from tokenloft_apps.errors import ApiError
+
+logger = logging.getLogger(__name__)
 
 Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
 
-# SQLite has one write lock, and its waiters poll. A single thread is a fair queue for it.
-_writer = ThreadPoolExecutor(1, thread_name_prefix="database-writer")
+patience_seconds: float | None = None  # for one answer from PostgreSQL. Servers set it; migrations and backups wait.
+
 _readers = ThreadPoolExecutor(4, thread_name_prefix="database-reader")
+_unfinished_writes: set[Future[Any]] = set()
 
 
 async def read(function: Callable[[*Args], Result], *args: *Args) -> Result:
@@ -28,7 +37,16 @@ async def write(function: Callable[[*Args], Result], *args: *Args) -> Result:
 
 def queue_write(function: Callable[[*Args], Result], *args: *Args) -> Future[Result]:
     """`write` for synchronous code: a long job that takes its turn batch by batch holds up no request."""
-    return _writer.submit(_call, transaction.atomic(lambda: function(*args)))
+    future = _writers().submit(_call, transaction.atomic(lambda: function(*args)))
+    _unfinished_writes.add(future)
+    future.add_done_callback(_unfinished_writes.discard)
+    return future
+
+
+async def wait_for_writes() -> None:
+    """Until those that are queued now have ended, well or badly."""
+    writes = map(asyncio.wrap_future, _unfinished_writes.copy())
+    await asyncio.shield(asyncio.gather(*writes, return_exceptions=True))
 
 
 def unavailable() -> ApiError:
@@ -36,12 +54,53 @@ def unavailable() -> ApiError:
     return ApiError(503, message, code="database_unavailable", headers={"retry-after": "1"})
 
 
+@cache
+def _writers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(settings.DATABASE_WRITERS, thread_name_prefix="database-writer")
+
+
+class _Outage:
+    """While PostgreSQL cannot be reached, one thread keeps trying, and every call fails at once."""
+
+    def __init__(self) -> None:
+        self._probing = threading.Lock()
+
+    def __bool__(self) -> bool:
+        return self._probing.locked()
+
+    def begin(self, error: Error) -> None:
+        if self._probing.acquire(blocking=False):
+            logger.error("The database cannot be reached, so requests are refused until it is back: %s", error)
+            threading.Thread(target=self._probe, name="database-probe", daemon=True).start()
+
+    def _probe(self) -> None:
+        connection.pool.drain()  # type: ignore[attr-defined]
+        while connection.connection is None:
+            try:
+                connection.ensure_connection()
+            except Error:
+                time.sleep(0.1)
+        with suppress(Error):
+            connection.close()
+        logger.info("The database is back")
+        self._probing.release()
+
+
+outage = _Outage()
+
+
 def _call(function: Callable[[], Result]) -> Result:
+    if outage:
+        raise OperationalError("The database cannot be reached.")
+    is_pooled = bool(getattr(connection, "pool", None))
     try:
         return function()
-    except Error:
+    except Error as error:
+        # An error that PostgreSQL itself sent, such as a lock timeout, has a state code: the server is there.
+        if is_pooled and isinstance(error, OperationalError) and not getattr(error.__cause__, "sqlstate", True):
+            outage.begin(error)
         connection.close()  # it may be broken; the next call opens another
         raise
     finally:
-        if getattr(connection, "pool", None):
+        if is_pooled:
             connection.close()  # back to the pool

@@ -76,6 +76,10 @@ def exception_handler(error: Exception, context: Mapping[str, Any]) -> JsonRespo
         case OperationalError() | InterfaceError():
             logger.error("The database failed: %s", error)
             return error_response(database.unavailable())
+        case OSError():  # a full disk, or S3
+            logger.error("The storage failed", exc_info=error)
+            message = "The server's file storage is full or unavailable. Try again later."
+            return error_response(ApiError(503, message, code="storage_unavailable", headers={"retry-after": "5"}))
     return None
 
 

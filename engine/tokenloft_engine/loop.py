@@ -4,10 +4,13 @@ import asyncio
 import contextlib
 import logging
 import queue
+import sys
 import threading
 import time
+import traceback
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from tokenloft_engine.engine import POLL_SECONDS, Engine
 from tokenloft_engine.errors import EngineStoppedError, RequestError
@@ -15,6 +18,8 @@ from tokenloft_engine.request import Delta, Request
 
 logger = logging.getLogger(__name__)
 _STOPPED = "The engine has stopped."
+_TICKS = 10
+_LAST_STEP_SECONDS = 10.0
 
 
 class Job:
@@ -36,8 +41,8 @@ class Job:
 
     def abort(self) -> None:
         """Iteration still ends in the usual way, so every token that was made is seen."""
-        for request_id in list(self._unfinished):
-            self._owner.call(partial(self._engine.abort, request_id))
+        if self._unfinished:
+            self._owner.call(partial(self._owner._abort, self._engine, list(self._unfinished)))
 
     def extend(self, index: int, tokens: int) -> None:
         self._owner.call(partial(self._engine.extend, self._ids[index], tokens))
@@ -55,17 +60,28 @@ class Job:
         self._arrived.set()
 
 
-class EngineLoop:
-    """Create it inside the event loop that will use it. Busy engines get equal shares of the thread's time."""
+class _Turn(NamedTuple):
+    """The lowest goes next."""
 
-    def __init__(self) -> None:
+    only_background: bool
+    seconds_used: float
+
+
+class EngineLoop:
+    """Create it inside the event loop that will use it. Busy engines get equal shares of the thread's time.
+
+    A thread that dies, or spends `stuck_seconds` in one step, is given up for good: every request ends with an error.
+    """
+
+    def __init__(self, stuck_seconds: float = 120.0) -> None:
         self._event_loop = asyncio.get_running_loop()
         self._jobs: dict[str, Job] = {}  # by request id; touched only on the event loop
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._seconds_used: dict[Engine, float] = {}  # of the busy engines; touched only on the thread
+        self._turns: dict[Engine, _Turn] = {}  # of the busy engines; touched only on the thread
         self.alive = True
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
+        self._watchdog = asyncio.create_task(self._watch(stuck_seconds))
 
     def submit(self, engine: Engine, requests: Sequence[Request]) -> Job:
         if not self.alive:
@@ -85,34 +101,67 @@ class EngineLoop:
     async def stop(self) -> None:
         """Requests that are still running end with an error."""
         self._inbox.put(None)
-        await asyncio.to_thread(self._thread.join)
+        deadline = time.monotonic() + _LAST_STEP_SECONDS
+        while self.alive and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(POLL_SECONDS)
+        await asyncio.sleep(0)  # the last step's results come before the errors
+        self._watchdog.cancel()
+        self._give_up()
+
+    async def _watch(self, stuck_seconds: float) -> None:
+        # Counted in ticks, so that a process which was itself suspended does not blame its engine.
+        answered, silent_ticks = threading.Event(), 0
+        while self.alive and silent_ticks < _TICKS:
+            if not silent_ticks:
+                answered.clear()
+                self.call(answered.set)
+            await asyncio.sleep(stuck_seconds / _TICKS)
+            silent_ticks = 0 if answered.is_set() else silent_ticks + 1
+        if self.alive:
+            stack = "".join(traceback.format_stack(sys._current_frames().get(self._thread.ident or 0)))
+            logger.critical("The engine's thread has been stuck for %g s, at:\n%s", stuck_seconds, stack)
+            self._inbox.put(None)
+            self._give_up()
 
     def _add(self, engine: Engine, requests: Sequence[Request]) -> None:
-        self._seconds_used.setdefault(engine, min(self._seconds_used.values(), default=0.0))
         for request in requests:
             try:
                 engine.add(request)
             except Exception as error:
                 self._hand_over([Delta(request.id, finish_reason="error", error=str(error))])
+        self._take_place(engine)
+
+    def _abort(self, engine: Engine, request_ids: Sequence[str]) -> None:
+        for request_id in request_ids:
+            engine.abort(request_id)
+        if engine in self._turns and engine.only_background:  # its next turn may be far off
+            self._step(engine)
+
+    def _take_place(self, engine: Engine) -> None:
+        """One that gets work, or another class of it, starts level with its equals: it has neither credit nor debt."""
+        background = engine.only_background
+        if engine not in self._turns or self._turns[engine].only_background != background:
+            equals = [turn for turn in self._turns.values() if turn.only_background == background]
+            self._turns[engine] = min(equals, default=_Turn(background, 0.0))
 
     def _run(self) -> None:
         try:
             progressed = False
-            while self._take_commands(0 if progressed else POLL_SECONDS if self._seconds_used else None):
-                progressed = any(map(self._step, sorted(self._seconds_used, key=self._seconds_used.__getitem__)))
+            while self._take_commands(0 if progressed else POLL_SECONDS if self._turns else None):
+                progressed = any(map(self._step, sorted(self._turns, key=self._turns.__getitem__)))
         except BaseException:
             logger.critical("The engine's thread has died", exc_info=True)
         finally:
             self.alive = False
             with contextlib.suppress(RuntimeError):  # the event loop has closed, so nobody is waiting
-                self._event_loop.call_soon_threadsafe(self._fail_all)
+                self._event_loop.call_soon_threadsafe(self._give_up)
 
     def _take_commands(self, timeout: float | None) -> bool:
         """Returns false when told to stop."""
         try:
             while command := self._inbox.get(timeout=timeout):
                 command()
-                timeout = 0
+                timeout, command = 0, None  # a command may hold an engine that is being unloaded
         except queue.Empty:
             return True
         return False
@@ -121,9 +170,12 @@ class EngineLoop:
         started, computed = time.perf_counter(), engine.computed_tokens
         if deltas := engine.step():
             self._hand_over(deltas)
-        self._seconds_used[engine] += time.perf_counter() - started
-        if not engine.busy:
-            del self._seconds_used[engine]
+        if engine.busy:
+            background, seconds_used = self._turns[engine]
+            self._turns[engine] = _Turn(background, seconds_used + time.perf_counter() - started)
+            self._take_place(engine)
+        else:
+            del self._turns[engine]
         return engine.computed_tokens > computed
 
     def _hand_over(self, deltas: list[Delta]) -> None:
@@ -131,7 +183,11 @@ class EngineLoop:
 
     def _deliver(self, deltas: list[Delta]) -> None:
         for delta in deltas:
-            (self._jobs.pop(delta.request_id) if delta.finish_reason else self._jobs[delta.request_id]).deliver(delta)
+            if job := self._jobs.get(delta.request_id):  # not if a thread that was given up has come back
+                job.deliver(delta)
+                if delta.finish_reason:
+                    del self._jobs[delta.request_id]
 
-    def _fail_all(self) -> None:
+    def _give_up(self) -> None:
+        self.alive = False
         self._deliver([Delta(request_id, finish_reason="error", error=_STOPPED) for request_id in self._jobs])

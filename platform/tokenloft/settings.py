@@ -1,12 +1,16 @@
 """All settings. What differs between installs comes from the environment."""
 
 from typing import Any
+from urllib.parse import urlsplit
 
 import django_stubs_ext
 import environ
+from django.core.exceptions import ImproperlyConfigured
 
-from tokenloft.home import prepare_home, private_sqlite_file, stored_secret_key
+from tokenloft.backends import SQLITE, database_settings, storage_settings
+from tokenloft.home import prepare_home, stored_secret_key
 from tokenloft_apps import __version__
+from tokenloft_apps.dashboard.appearance import UNFOLD  # noqa: F401
 
 django_stubs_ext.monkeypatch()  # lets ModelAdmin[Project] and its like be written at run time
 env = environ.Env()
@@ -18,15 +22,43 @@ REDIS_URL = env.str("REDIS_URL", "")
 DEBUG = False
 
 # No link or mail is built from the Host header, and every route that holds data needs a key or a login.
-ALLOWED_HOSTS = env.list("TOKENLOFT_ALLOWED_HOSTS", default=["*"])
+ALLOWED_HOSTS = env.list("TOKENLOFT_ALLOWED_HOSTS", default=[])
 CSRF_TRUSTED_ORIGINS = env.list("TOKENLOFT_CSRF_TRUSTED_ORIGINS", default=[])
+
+# Behind a proxy
+_public = urlsplit(env.str("TOKENLOFT_PUBLIC_URL", ""))
+if _public.geturl():
+    if _public.scheme not in ("http", "https") or not _public.hostname or _public.path.strip("/"):
+        raise ImproperlyConfigured("TOKENLOFT_PUBLIC_URL must be like https://llm.example.com, with no path.")
+    ALLOWED_HOSTS.append(f"[{_public.hostname}]" if ":" in _public.hostname else _public.hostname)
+    CSRF_TRUSTED_ORIGINS.append(f"{_public.scheme}://{_public.netloc}")
+ALLOWED_HOSTS = ALLOWED_HOSTS or ["*"]
+if _public.scheme == "https":
+    SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
+    SECURE_SSL_REDIRECT = SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = True
+    SECURE_SSL_HOST = _public.netloc
+    SECURE_REDIRECT_EXEMPT = [
+        "^v1/"
+    ]  # for callers beside the replicas; a redirect would not protect a key already sent
+    SECURE_HSTS_SECONDS = env.int("TOKENLOFT_HSTS_SECONDS", 3600)
+    SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = True  # browsers preload only what lasts a year
+
+# How long each kind of silence is borne
+STALL_SECONDS = env.float("TOKENLOFT_STALL_SECONDS", 60.0)  # a client's
+ENGINE_STUCK_SECONDS = env.float("TOKENLOFT_ENGINE_STUCK_SECONDS", 120.0)  # the engine's, within one step
+LEASE_SECONDS = env.float("TOKENLOFT_LEASE_SECONDS", 15.0)  # a replica's or the workers'
 
 # Request bodies
 MAX_BODY_BYTES = 256 * 2**10
 MAX_INFERENCE_BYTES = env.int("TOKENLOFT_MAX_INFERENCE_BYTES", 16 * 2**20)
 MAX_ADAPTER_BYTES = env.int("TOKENLOFT_MAX_ADAPTER_BYTES", 2**30)
 MAX_ADAPTERS_PER_PROJECT = env.int("TOKENLOFT_MAX_ADAPTERS_PER_PROJECT", 1000)
+MAX_FILE_BYTES = env.int("TOKENLOFT_MAX_FILE_BYTES", 200 * 2**20)
+MAX_FILE_BYTES_PER_PROJECT = env.int("TOKENLOFT_MAX_FILE_BYTES_PER_PROJECT", 20 * 2**30)
+MAX_BATCH_LINES = env.int("TOKENLOFT_MAX_BATCH_LINES", 50_000)
 
+STORE_RESPONSES = env.bool("TOKENLOFT_STORE_RESPONSES", True)
+RESPONSE_RETENTION_DAYS = env.int("TOKENLOFT_RESPONSE_RETENTION_DAYS", 30)
 LEDGER_RETENTION_DAYS = env.int("TOKENLOFT_LEDGER_RETENTION_DAYS", 400)  # 0 keeps every row
 
 INSTALLED_APPS = [
@@ -36,7 +68,12 @@ INSTALLED_APPS = [
     "tokenloft_apps.usage",
     "tokenloft_apps.inference",
     "tokenloft_apps.adapters",
-    "django.contrib.admin",
+    "tokenloft_apps.responses",
+    "tokenloft_apps.batches",
+    "tokenloft_apps.operations",
+    "tokenloft_apps.dashboard",
+    "unfold.apps.BasicAppConfig",
+    "tokenloft_apps.dashboard.apps.AdminConfig",
     "django.contrib.auth",
     "django.contrib.contenttypes",
     "django.contrib.messages",
@@ -78,23 +115,18 @@ AUTH_PASSWORD_VALIDATORS = [
 TIME_ZONE = "UTC"
 USE_I18N = False
 
-if env.str("DATABASE_URL", ""):
-    _database: dict[str, Any] = env.db("DATABASE_URL")
-else:
-    _database = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(private_sqlite_file(HOME))}
-if _database["ENGINE"] == "django.db.backends.sqlite3":
-    _database["OPTIONS"] = {
-        # A deferred transaction that reads and then writes fails at once instead of waiting its turn.
-        "transaction_mode": "IMMEDIATE",
-        "timeout": 10,
-        # With WAL, NORMAL loses no commit when the process dies, only when the machine does.
-        "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL",
-        **_database.get("OPTIONS", {}),
-    }
-DATABASES = {"default": _database}
+DATABASE_TIMEOUT_SECONDS = env.float("TOKENLOFT_DATABASE_TIMEOUT_SECONDS", 4.0)
+_pool_size = env.int("TOKENLOFT_DATABASE_POOL_SIZE", 12)
+DATABASES = {"default": database_settings(env.str("DATABASE_URL", ""), HOME, _pool_size, DATABASE_TIMEOUT_SECONDS)}
+# SQLite has one write lock, and its waiters poll. A single thread is a fair queue for it.
+DATABASE_WRITERS = 1 if DATABASES["default"]["ENGINE"] == SQLITE else max(_pool_size // 3, 1)
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
 MEDIA_ROOT = HOME / "media"  # never served
+STORAGES = {
+    "default": storage_settings(env.str("TOKENLOFT_STORAGE", "")),
+    "staticfiles": {"BACKEND": "django.contrib.staticfiles.storage.StaticFilesStorage"},
+}
 FILE_UPLOAD_PERMISSIONS = 0o600
 STATIC_URL = "/static/"
 WHITENOISE_USE_FINDERS = True  # straight from the installed packages, with no collectstatic step
@@ -121,27 +153,46 @@ SPECTACULAR_SETTINGS = {
     "SWAGGER_UI_SETTINGS": {"deepLinking": True, "validatorUrl": None},
 }
 
-# With no broker, `tokenloft_apps.usage.background` runs this schedule inside the server.
+CHANNEL_LAYERS: dict[str, Any] = {"default": {"BACKEND": "channels.layers.InMemoryChannelLayer"}}
+if REDIS_URL:
+    _config = {"hosts": [{"address": REDIS_URL, "socket_connect_timeout": 1}], "prefix": "tokenloft"}
+    CHANNEL_LAYERS = {"default": {"BACKEND": "channels_redis.pubsub.RedisPubSubChannelLayer", "CONFIG": _config}}
+
+# While no worker runs this schedule, `tokenloft_apps.operations.schedule` does, inside each server.
 CELERY_BROKER_URL = REDIS_URL
 CELERY_BEAT_SCHEDULE: dict[str, dict[str, Any]] = {
     "roll-up": {"task": "tokenloft_apps.usage.tasks.roll_up", "schedule": 30},
     "retention": {"task": "tokenloft_apps.usage.tasks.apply_retention", "schedule": 3600},
+    "old-responses": {"task": "tokenloft_apps.responses.tasks.delete_expired_responses", "schedule": 3600},
+    "check-in": {"task": "tokenloft_apps.operations.tasks.check_in", "schedule": LEASE_SECONDS / 5},
 }
-CELERY_BEAT_SCHEDULE_FILENAME = str(HOME / "celery-schedule")
+for _job in CELERY_BEAT_SCHEDULE.values():
+    _job["options"] = {"expires": _job["schedule"]}  # by then the next has been sent, so no backlog builds up
+CELERY_BEAT_SCHEDULER = "tokenloft.celery:Schedule"
+CELERY_BROKER_CONNECTION_MAX_RETRIES = None  # for ever
+CELERY_BROKER_TRANSPORT_OPTIONS = {"global_keyprefix": "tokenloft:", "socket_timeout": 10, "socket_connect_timeout": 5}
+CELERY_TASK_ACKS_LATE = True
+CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
+CELERY_WORKER_CANCEL_LONG_RUNNING_TASKS_ON_CONNECTION_LOSS = False
 CELERY_TASK_IGNORE_RESULT = True
-CELERY_WORKER_HIJACK_ROOT_LOGGER = False
 
+METRICS_TOKEN = env.ENVIRON.get("TOKENLOFT_METRICS_TOKEN", "").strip()
+if (_log_format := env.str("TOKENLOFT_LOG_FORMAT", "") or "text") not in ("text", "json"):
+    raise ImproperlyConfigured("TOKENLOFT_LOG_FORMAT must be text or json.")
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
     "formatters": {
-        "safe": {"class": "tokenloft.logs.SafeFormatter", "format": "%(asctime)s %(levelname)s %(message)s"}
+        "text": {"class": "tokenloft.logs.SafeFormatter", "format": "%(asctime)s %(levelname)s %(message)s"},
+        "json": {"class": "tokenloft.logs.JsonFormatter"},
     },
-    "handlers": {"console": {"class": "logging.StreamHandler", "formatter": "safe"}},
+    "handlers": {"console": {"class": "logging.StreamHandler", "formatter": _log_format}},
     "root": {"handlers": ["console"], "level": "WARNING"},
     "loggers": {
         "django": {"handlers": [], "level": "WARNING"},
         "django.request": {"level": "ERROR"},  # a refusal is the caller's news, not the operator's
+        "psycopg.pool": {"level": "ERROR"},  # it would report each attempt of an outage
+        "tokenloft.access": {"level": "INFO" if env.bool("TOKENLOFT_ACCESS_LOG", _log_format == "json") else "ERROR"},
         **{
             name: {"level": env.str("TOKENLOFT_LOG_LEVEL", "INFO").upper()}
             for name in ("tokenloft", "tokenloft_apps", "tokenloft_engine", "tokenloft_kernels")

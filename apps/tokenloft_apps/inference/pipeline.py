@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Iterator, Sequence
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
@@ -11,6 +12,7 @@ from tokenloft_apps.adapters import residency
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.inference import targets
 from tokenloft_apps.inference.calls.base import Call, Usage
+from tokenloft_apps.inference.metrics import Stopwatch
 from tokenloft_apps.inference.queues import place_in_queue
 from tokenloft_apps.inference.runtime import runtime, unavailable
 from tokenloft_apps.inference.targets import Target
@@ -30,9 +32,12 @@ _endings: set[asyncio.Task[None]] = set()
 class Run:
     """A request in the engine. Iterating gives each step's (index, delta) pairs, and bills before the last of them."""
 
-    def __init__(self, job: "Job", meter: Meter, requests: Sequence[Request], choices: int) -> None:
+    def __init__(
+        self, job: "Job", meter: Meter, requests: Sequence[Request], choices: int, stopwatch: Stopwatch | None
+    ) -> None:
         self.headers = meter.headers
         self._job, self._meter, self._choices = job, meter, choices
+        self._background, self._stopwatch = requests[0].background, stopwatch
         self._prompt_lengths = [len(request.prompt) for request in requests[::choices]]
         self._cached: dict[int, int] = {}  # by prompt, once the engine has begun on it
         self._generated, self._unfinished, self._failed = 0, len(requests), False
@@ -49,7 +54,9 @@ class Run:
                 if sound := [(index, replace(delta, finish_reason=None)) for index, delta in deltas if delta.token_ids]:
                     yield sound  # they are billed, so a stream gets them
                 raise ApiError(500, failure, code="generation_failed") if runtime.alive else _stopped()
-            if not self._unfinished:
+            if self._stopwatch:
+                self._stopwatch.output()
+            if not (self._unfinished or self._background):
                 await self._settle("completed")
             yield deltas
 
@@ -61,8 +68,14 @@ class Run:
                 parts[index].append(delta)
         return [merge(deltas) for deltas in parts]
 
+    async def deliver(self, store: Callable[[], bool]) -> bool:
+        """A batch's line is billed only here, in one transaction with `store`, and only if that returns true."""
+        return await self._meter.deliver(store, self.usage.cached_tokens, self.usage.prompt_tokens)
+
     async def end(self) -> None:
         """Stops what is still running, and bills every token that was made."""
+        if self._stopwatch:
+            self._stopwatch.stop("error" if self._failed else "cancelled" if self._unfinished else "completed")
         self._job.abort()
         async for deltas in self._job:
             self._count(deltas)
@@ -85,9 +98,11 @@ class Run:
 @asynccontextmanager
 async def run(caller: Caller, request_id: str, call: Call) -> AsyncIterator[Run]:
     """Refusals are raised on entering. However the block is left, generation stops and the ledger is settled."""
+    started = time.perf_counter()
     with ExitStack() as held:
-        queue = held.enter_context(place_in_queue(caller.project_id or ""))
+        queue = held.enter_context(place_in_queue(f"{caller.project_id}{'/batch' * call.in_batch}"))
         target = await targets.resolve(caller, call.body.model)
+        held.enter_context(target.base.in_use())
         if target.adapter:
             held.enter_context(residency.in_use(target.adapter))
         with refusals(call.prompt_field):
@@ -101,6 +116,7 @@ async def run(caller: Caller, request_id: str, call: Call) -> AsyncIterator[Run]
             adapter=target.name if target.adapter else None,
             prompt_tokens=sum(len(request.prompt) for request in requests[:: call.choices]),
             max_tokens=rooms,
+            batch=call.in_batch,
         )
         meter = await admit(caller, work)
         try:
@@ -110,7 +126,8 @@ async def run(caller: Caller, request_id: str, call: Call) -> AsyncIterator[Run]
             await meter.settle("error", prompt_tokens=0)
             raise _stopped() from None
         meter.attach(job)
-        running = Run(job, meter, requests, call.choices)
+        stopwatch = None if call.in_batch else Stopwatch(target.base.name, started)  # nobody waits for a batch's line
+        running = Run(job, meter, requests, call.choices, stopwatch)
         try:
             yield running
         finally:
@@ -149,6 +166,7 @@ def _prepare(caller: Caller, request_id: str, call: Call, target: Target) -> tup
             weight=caller.weight,
             priority=call.body.priority,
             cache_salt=call.body.cache_salt,
+            background=call.in_batch,
         )
         rooms += [target.base.engine.room_for(request)] * call.choices
         requests += [replace(request, id=f"{request_id}-{number}-{n}", choice=n) for n in range(call.choices)]

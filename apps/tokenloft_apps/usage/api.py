@@ -69,7 +69,8 @@ class ReportView(APIView):
 
 
 def _group_of(row: Rollup, query: Query) -> Group:
-    own = ((name, getattr(row, column) or None) for name, column in GROUP_COLUMNS.items() if name in query["group_by"])
+    values = {name: getattr(row, column) for name, column in GROUP_COLUMNS.items() if name in query["group_by"]}
+    own = ((name, None if value == "" else value) for name, value in values.items())
     return (*own, *((name, value) for name, value in GROUP_CONSTANTS.items() if name in query["group_by"]))
 
 

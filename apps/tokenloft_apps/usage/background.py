@@ -1,20 +1,19 @@
-"""What a server does between requests: its heartbeat, recovery after others' crashes, and the schedule."""
+"""A server's heartbeat, and with each beat the recovery after outages and others' crashes."""
 
 import asyncio
 import logging
 import time
 from contextlib import ExitStack, suppress
 
-from django.conf import settings
-from django.db import Error, connection
-from django.utils.module_loading import import_string
+from django.db import Error
 
 from tokenloft_apps import database
 from tokenloft_apps.usage import metering, recovery
+from tokenloft_apps.usage.sharing import shared_state
 
 logger = logging.getLogger(__name__)
 
-BEAT_SECONDS = 3.0
+BEAT_SECONDS = recovery.LEASE.total_seconds() / 5
 
 _loops: list[asyncio.Task[None]] = []
 _held = ExitStack()
@@ -25,9 +24,6 @@ async def start() -> None:
     _held.enter_context(recovery.hold_life_lock(metering.SERVER_ID))
     await _beat(trust_leases=False)
     _loops.append(asyncio.create_task(_keep_beating()))
-    if not settings.CELERY_BROKER_URL:
-        for job in settings.CELERY_BEAT_SCHEDULE.values():
-            _loops.append(asyncio.create_task(_keep_running(job["task"], job["schedule"])))
 
 
 async def stop() -> None:
@@ -37,14 +33,16 @@ async def stop() -> None:
     await asyncio.gather(*_loops, return_exceptions=True)
     _loops.clear()
     with _held, suppress(Error):  # without a database, the next server to start does the same
+        await database.wait_for_writes()  # settlements that are still queued come first
         await metering.settle_leftovers()
-        await database.write(lambda: None)  # settlements that are still queued come first
         await recovery.bury(metering.SERVER_ID)
 
 
 async def _beat(trust_leases: bool) -> None:
     await database.write(recovery.beat, metering.SERVER_ID)
     await metering.settle_leftovers()
+    if redis := shared_state():  # so that its failure and its return are noticed with no request waiting
+        await asyncio.to_thread(redis.exchange, lambda commands: commands.ping())
     for server_id in await database.read(recovery.dead_servers, trust_leases) - {metering.SERVER_ID}:
         if count := await recovery.bury(server_id):
             logger.warning("Closed %d requests as interrupted: their server is gone", count)
@@ -64,19 +62,3 @@ async def _keep_beating() -> None:
         except Exception as error:
             logger.error("The heartbeat failed: %r", error)
             unbroken_since = time.time()
-
-
-async def _keep_running(task_name: str, seconds: float) -> None:
-    while True:
-        try:
-            await asyncio.to_thread(_run_task, task_name)
-        except Exception:
-            logger.exception("The task %s failed", task_name)
-        await asyncio.sleep(seconds)
-
-
-def _run_task(name: str) -> None:
-    try:
-        import_string(name)()
-    finally:
-        connection.close()

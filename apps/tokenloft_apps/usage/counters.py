@@ -38,14 +38,14 @@ def write_buckets(used_by_id: Mapping[str, float], as_of: float) -> None:
     )
 
 
-def count_open_entries(key_id: str, project_id: str | None) -> tuple[int, int]:
-    """The key's, and the whole project's."""
-    [(of_key, of_project)] = _select(
-        "SELECT COUNT(*) FILTER (WHERE key_id = %s), COUNT(*) FROM usage_entry "
-        "WHERE server_id IS NOT NULL AND project_id = %s",
-        [key_id, project_id],
+def open_entry_ids(project_id: str, key_id: str | None, batch: bool) -> list[int]:
+    """With no key, the whole project's."""
+    rows = _select(
+        "SELECT id FROM usage_entry "
+        "WHERE server_id IS NOT NULL AND project_id = %s AND key_id = COALESCE(%s, key_id) AND batch = %s",
+        [project_id, key_id, batch],
     )
-    return of_key, of_project
+    return [entry_id for (entry_id,) in rows]
 
 
 def _marks(values: Sequence[object]) -> str:

@@ -15,7 +15,7 @@ BATCH_ROWS = 1000
 _HEADER = (
     "\N{ZERO WIDTH NO-BREAK SPACE}"  # without the byte order mark, Excel garbles all but ASCII
     "started_at,request_id,project_id,project_name,api_key_id,api_key_name,kind,model,adapter,outcome,"
-    "input_tokens,input_cached_tokens,output_tokens,cost_usd,first_token_ms,duration_ms\r\n"
+    "input_tokens,input_cached_tokens,output_tokens,cost_usd,first_token_ms,duration_ms,batch\r\n"
 )
 
 
@@ -48,5 +48,6 @@ def _lines(batch: list[Entry]) -> str:
         what = (entry.kind, entry.model, entry.adapter, entry.outcome)
         tokens = (entry.prompt_tokens, entry.cached_tokens, entry.generated_tokens)
         figures = (*tokens, f"{dollars(entry.cost).normalize():f}", entry.first_token_ms, entry.duration_ms)
-        writer.writerow([entry.started_at.isoformat(timespec="milliseconds"), *map(as_text, who + what), *figures])
+        started_at = entry.started_at.isoformat(timespec="milliseconds")
+        writer.writerow([started_at, *map(as_text, who + what), *figures, str(entry.batch).lower()])
     return lines.getvalue()

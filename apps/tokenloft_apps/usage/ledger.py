@@ -4,6 +4,7 @@ Tokens are charged when they are granted, before they are generated, and what is
 always equals the closed entries plus the open ones' prompts and grants, and a crash cannot lose a token.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -15,6 +16,7 @@ from tokenloft_apps.registry.services import prices_of
 from tokenloft_apps.tenants.authentication import caller_of
 from tokenloft_apps.tenants.caller import Caller
 from tokenloft_apps.tenants.models import ApiKey, Project
+from tokenloft_apps.usage import leases
 from tokenloft_apps.usage.allowances import Demand
 from tokenloft_apps.usage.budgets import Amount, Budgets, charge
 from tokenloft_apps.usage.models import IS_OPEN, Entry
@@ -33,6 +35,7 @@ class Work:
     adapter: str | None = None
     prompt_tokens: int  # each prompt once, whatever n
     max_tokens: tuple[int, ...] = ()  # one for each sequence in the engine
+    batch: bool = False
 
 
 class Admission(NamedTuple):
@@ -56,6 +59,7 @@ class Closing:
     cached_tokens: int = 0
     first_token_ms: int | None = None
     duration_ms: int | None = None
+    store: Callable[[], bool] | None = None  # stores a batch line's answer, and says whether it did
 
 
 def open_entry(caller: Caller, work: Work, demand: Demand, server_id: str) -> Admission:
@@ -71,14 +75,15 @@ def open_entry(caller: Caller, work: Work, demand: Demand, server_id: str) -> Ad
         model=work.model,
         adapter=work.adapter or "",
         prompt_tokens=work.prompt_tokens,
+        batch=work.batch,
     )
     entry.prices = prices_of(work.model)
-    budgets, rates = Budgets(caller, entry), Rates(caller, entry.started_at)
+    budgets, rates = Budgets(caller, entry), Rates(caller, entry.started_at, entry.batch)
     least = _reserved(entry, granted_tokens=min(demand.tokens, 1))
     try:
         rates.require_possible(requests=1, tokens=least.tokens)
         budgets.require(least)
-        require_free_slot(caller)
+        require_free_slot(caller, entry)
         rates.require(requests=1, tokens=least.tokens)
     except ApiError as refusal:
         refusal.headers |= rates.headers()
@@ -87,6 +92,7 @@ def open_entry(caller: Caller, work: Work, demand: Demand, server_id: str) -> Ad
     entry.granted_tokens = _offer(demand, budgets.affordable_tokens(after=_reserved(entry, 0)))
     entry.save(force_insert=True)
     charge(entry, _reserved(entry, entry.granted_tokens))
+    leases.take(entry, caller)
     rates.take(requests=1, tokens=entry.prompt_tokens)
     return Admission(entry.id, entry.granted_tokens, rates.headers())
 
@@ -97,7 +103,7 @@ def regrant(entry_id: int, generated_tokens: int, kept_tokens: int, demand: Dema
         return None
     # Read anew, so that a limit that was lowered also binds the requests that are running.
     caller = caller_of(ApiKey.objects.select_related("project").get(id=entry.key_id))
-    Rates(caller, timezone.now()).take(tokens=generated_tokens - entry.generated_tokens)
+    Rates(caller, timezone.now(), entry.batch).take(tokens=generated_tokens - entry.generated_tokens)
     budgets = Budgets(caller, entry)
     returned = _generation(entry, kept_tokens - entry.granted_tokens)
     tokens = _offer(demand, budgets.affordable_tokens(after=returned))
@@ -108,20 +114,26 @@ def regrant(entry_id: int, generated_tokens: int, kept_tokens: int, demand: Dema
     return Grant(0, Budgets(caller, entry).hope_for(_generation(entry, 1)))
 
 
-def close_entry(closing: Closing) -> None:
-    """Does nothing the second time."""
+def close_entry(closing: Closing) -> bool:
+    """Returns whether it billed. Does nothing the second time."""
     if (entry := _locked_open_entry(closing.entry_id)) is None:
-        return
+        return False
+    leases.give_back(entry)
+    reserved = _reserved(entry, entry.granted_tokens)
+    if entry.batch and not (closing.store and closing.store()):  # the line will be run again, or was answered elsewhere
+        charge(entry, Amount(-reserved.tokens, -reserved.cost))
+        entry.delete()
+        return False
+
     generated = entry.granted_tokens if closing.generated_tokens is None else closing.generated_tokens
     prompt = entry.prompt_tokens if closing.prompt_tokens is None else min(closing.prompt_tokens, entry.prompt_tokens)
     cached = min(closing.cached_tokens, prompt)  # the engine may count a prompt's hits once for each of its n choices
 
-    reserved = _reserved(entry, entry.granted_tokens)
     cost = entry.prices.cost(prompt, cached, generated)
     charge(entry, Amount(prompt + generated - reserved.tokens, cost - reserved.cost))
     if closing.caller:
         uncounted = prompt + generated - entry.prompt_tokens - entry.generated_tokens
-        Rates(closing.caller, timezone.now()).take(tokens=uncounted)
+        Rates(closing.caller, timezone.now(), entry.batch).take(tokens=uncounted)
     Entry.objects.filter(id=entry.id).update(
         server_id=None,
         outcome=closing.outcome,
@@ -131,6 +143,7 @@ def close_entry(closing: Closing) -> None:
         first_token_ms=closing.first_token_ms,
         duration_ms=closing.duration_ms,
     )
+    return True
 
 
 def _offer(demand: Demand, affordable: int | None) -> int:

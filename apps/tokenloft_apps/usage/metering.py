@@ -8,16 +8,17 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Literal, Protocol
 
-from django.db import Error
+from django.db import Error, connection
 
 from tokenloft_apps import database
 from tokenloft_apps.tenants.caller import Caller
 from tokenloft_apps.usage import ledger
 from tokenloft_apps.usage.allowances import Allowance, demand_of, divide
-from tokenloft_apps.usage.ledger import Admission, Closing, Grant, Work
+from tokenloft_apps.usage.ledger import Admission, Closing, Grant, Outcome, Work
 
 __all__ = ["Control", "Meter", "Work", "admit"]
 
@@ -47,7 +48,19 @@ async def admit(caller: Caller, work: Work) -> "Meter":
     """Take a slot and a first grant, or raise ApiError. The meter must be settled, however the request ends."""
     started = time.monotonic()
     allowances = [Allowance(max_tokens) for max_tokens in work.max_tokens]
-    opening = database.queue_write(ledger.open_entry, caller, work, demand_of(allowances), SERVER_ID)
+    written: list[Admission] = []
+
+    def open_entry() -> Admission:
+        written.append(ledger.open_entry(caller, work, demand_of(allowances), SERVER_ID))
+        return written[0]
+
+    def undo_if_in_doubt(attempt: Future[Admission]) -> None:
+        # A commit whose answer was lost may have happened. Not so on SQLite, which would also reuse the id.
+        if written and attempt.exception() and connection.vendor != "sqlite":
+            _unsettled.append(Closing(written[0].entry_id, "error", caller, generated_tokens=0, prompt_tokens=0))
+
+    opening = database.queue_write(open_entry)
+    opening.add_done_callback(undo_if_in_doubt)
     try:
         admission = await asyncio.wrap_future(opening)
     except asyncio.CancelledError:
@@ -74,7 +87,7 @@ class Meter:
         self._control: Control | None = None
         self._news = asyncio.Event()
         self._supplier: asyncio.Task[None] | None = None
-        self._settlement: Future[None] | None = None
+        self._settlement: Future[bool] | None = None
 
     def attach(self, control: Control) -> None:
         self._control = control
@@ -105,6 +118,16 @@ class Meter:
 
         It does not raise if the database fails: the entry is in the ledger already, and is closed when that returns.
         """
+        with suppress(Error):
+            await self._settle_once(outcome, cached_tokens, prompt_tokens)
+
+    async def deliver(self, store: Callable[[], bool], cached_tokens: int, prompt_tokens: int) -> bool:
+        """Bills a batch line in the transaction in which `store` keeps its answer. Returns whether both happened."""
+        return await self._settle_once("completed", cached_tokens, prompt_tokens, store)
+
+    async def _settle_once(
+        self, outcome: Outcome, cached_tokens: int, prompt_tokens: int | None, store: Callable[[], bool] | None = None
+    ) -> bool:
         if self._settlement is None:
             if self._supplier:
                 self._supplier.cancel()
@@ -117,10 +140,10 @@ class Meter:
                 cached_tokens=cached_tokens,
                 first_token_ms=self._first_token_ms,
                 duration_ms=self._elapsed_ms(),
+                store=store,
             )
             self._settlement = _close(closing)
-        with suppress(Error):
-            await asyncio.shield(asyncio.wrap_future(self._settlement))
+        return await asyncio.shield(asyncio.wrap_future(self._settlement))
 
     def _elapsed_ms(self) -> int:
         return round((time.monotonic() - self._started) * 1000)
@@ -163,6 +186,8 @@ class Meter:
             kept = sum(sequence.allowed for sequence in self._sequences)
             try:
                 return await database.write(ledger.regrant, self._entry_id, used, kept, demand_of(self._sequences))
+            except Error as error:
+                logger.error("Cannot extend the grant of ledger entry %d: %s", self._entry_id, error)
             except Exception:
                 logger.exception("Cannot extend the grant of ledger entry %d", self._entry_id)
         return None
@@ -174,17 +199,21 @@ class Meter:
                 tell(index)
 
 
+def count_leftovers() -> int:
+    return len(_unsettled)
+
+
 async def settle_leftovers() -> None:
     """Close the entries whose settlement the database refused. Raises if it still does."""
     for _ in range(len(_unsettled)):
         await asyncio.shield(asyncio.wrap_future(_close(_unsettled.popleft())))
 
 
-def _close(closing: Closing) -> Future[None]:
-    def keep_if_failed(attempt: Future[None]) -> None:
+def _close(closing: Closing) -> Future[bool]:
+    def keep_if_failed(attempt: Future[bool]) -> None:
         if error := attempt.exception():
             logger.error("Ledger entry %d stays open until the database returns: %s", closing.entry_id, error)
-            _unsettled.append(closing)
+            _unsettled.append(replace(closing, store=None))
 
     attempt = database.queue_write(ledger.close_entry, closing)
     attempt.add_done_callback(keep_if_failed)

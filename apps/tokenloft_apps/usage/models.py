@@ -5,8 +5,10 @@ from django.db.models import Q
 
 from tokenloft_apps.registry.models import PRICE_COLUMNS, Priced
 
-DIMENSIONS = ("kind", "project_id", "key_id", "model", "adapter", "outcome", *PRICE_COLUMNS)
+DIMENSIONS = ("kind", "project_id", "key_id", "model", "adapter", "outcome", "batch", *PRICE_COLUMNS)
 TOKEN_COLUMNS = ("prompt_tokens", "cached_tokens", "generated_tokens")
+TIME_COLUMNS = ("first_token_ms", "duration_ms")
+SUM_COLUMNS = ("requests", *TOKEN_COLUMNS, "timed_requests", *TIME_COLUMNS)
 IS_OPEN = Q(server_id__isnull=False)
 IS_CLOSED = Q(server_id__isnull=True)
 
@@ -21,6 +23,7 @@ class Usage(Priced):
     model = models.TextField()
     adapter = models.TextField(blank=True)
     outcome = models.CharField(max_length=20, blank=True)  # completed, cancelled, error or interrupted
+    batch = models.BooleanField(default=False)  # a line of a batch, which is billed only with its stored answer
     prompt_tokens = models.PositiveBigIntegerField(default=0)  # the cached ones included
     cached_tokens = models.PositiveBigIntegerField(default=0)
     generated_tokens = models.PositiveBigIntegerField(default=0)
@@ -48,6 +51,8 @@ class Entry(Usage):
         verbose_name_plural = "entries"
         indexes = [
             models.Index(name="usage_entry_time", fields=["started_at"]),
+            models.Index(name="usage_entry_project_time", fields=["project_id", "started_at"]),
+            models.Index(name="usage_entry_key_time", fields=["key_id", "started_at"]),
             models.Index(name="usage_entry_open", fields=["project_id", "key_id"], condition=IS_OPEN),
             models.Index(name="usage_entry_not_rolled_up", fields=["started_at"], condition=Q(rolled_up=False)),
         ]
@@ -61,6 +66,9 @@ class Rollup(Usage):
 
     seconds = models.PositiveIntegerField()
     requests = models.PositiveBigIntegerField()
+    timed_requests = models.PositiveBigIntegerField(default=0)  # those with a first token, over which the next two sum
+    first_token_ms = models.PositiveBigIntegerField(default=0)
+    duration_ms = models.PositiveBigIntegerField(default=0)
 
     class Meta:
         constraints = [models.UniqueConstraint(name="usage_rollup_once", fields=["seconds", "started_at", *DIMENSIONS])]

@@ -19,11 +19,11 @@ GROUP_COLUMNS = {
     "model": "model",
     "adapter": "adapter",
     "outcome": "outcome",
+    "batch": "batch",
 }
 # OpenAI's other groupings. All usage here falls into one group of each.
 GROUP_CONSTANTS = {
     "user_id": None,
-    "batch": False,
     "service_tier": "default",
     "api_source": "unlabeled",
     "completion_window": "unlabeled",
@@ -39,7 +39,7 @@ class Selection(Schema):
     models = texts(required=False)
     user_ids = texts(required=False, help_text="Keys belong to no user, so this matches nothing.")
     model_families = texts(required=False, help_text="Models have no family, so this matches nothing.")
-    batch = serializers.BooleanField(required=False)
+    batch = serializers.BooleanField(required=False, allow_null=True)
     api_source = serializers.ChoiceField(["agents_api", "unlabeled"], required=False)
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
@@ -77,7 +77,9 @@ def matching(query: dict[str, Any], caller: Caller) -> Q:
     """The rows that the query selects and the caller may see."""
     lookups = {"project_ids": "project_id__in", "api_key_ids": "key_id__in", "models": "model__in"}
     rows = Q(**{lookup: query[name] for name, lookup in lookups.items() if name in query})
-    if any(map(query.get, ("user_ids", "model_families", "batch"))) or query.get("api_source") == "agents_api":
+    if query.get("batch") is not None:
+        rows &= Q(batch=query["batch"])
+    if any(map(query.get, ("user_ids", "model_families"))) or query.get("api_source") == "agents_api":
         rows &= Q(pk__in=[])
     return rows if caller.is_admin else rows & Q(project_id=caller.project_id)
 

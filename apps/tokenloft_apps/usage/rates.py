@@ -4,9 +4,12 @@ import math
 from dataclasses import dataclass
 from datetime import datetime
 
+from django.utils import timezone
+
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.tenants.caller import Caller, Owner
-from tokenloft_apps.usage import counters
+from tokenloft_apps.usage import counters, leases, windows
+from tokenloft_apps.usage.models import Entry
 
 
 @dataclass
@@ -29,17 +32,20 @@ class _Rate:
 
 
 class Rates:
-    """A caller's per-minute limits as they stand. Use it under the project's lock."""
+    """A caller's per-minute limits as they stand. Use it under the project's lock.
 
-    def __init__(self, caller: Caller, now: datetime) -> None:
+    Batch lines have buckets and slots of their own, of the same size, so that they cannot lock other requests out.
+    """
+
+    def __init__(self, caller: Caller, now: datetime, batch: bool) -> None:
         self._now = now.timestamp()
         self._rates = [
-            _Rate(owner, unit, f"{unit}/{subject_id}", limit)
+            _Rate(owner, unit, f"{'batch/' * batch}{unit}/{subject_id}", limit)
             for owner, subject_id, limits in caller.limits_by_owner()
             for unit, limit in (("requests", limits.requests_per_minute), ("tokens", limits.tokens_per_minute))
             if limit is not None
         ]
-        buckets = counters.read_buckets([rate.bucket_id for rate in self._rates])
+        buckets = windows.read([rate.bucket_id for rate in self._rates])
         for rate in self._rates:
             used, as_of = buckets.get(rate.bucket_id, (0.0, self._now))
             rate.used = max(used - max(self._now - as_of, 0) * rate.limit / 60, 0)
@@ -60,7 +66,10 @@ class Rates:
     def take(self, *, requests: int = 0, tokens: int = 0) -> None:
         for rate in self._rates:
             rate.used = max(rate.used + (requests if rate.unit == "requests" else tokens), 0)
-        counters.write_buckets({rate.bucket_id: rate.used for rate in self._rates}, self._now)
+        windows.write({rate.bucket_id: rate.used for rate in self._rates}, self._now)
+
+    def in_use(self) -> dict[tuple[Owner, str], float]:
+        return {(rate.owner, f"{rate.unit}_per_minute"): rate.used for rate in self._rates}
 
     def headers(self) -> dict[str, str]:
         headers = {}
@@ -71,18 +80,23 @@ class Rates:
         return headers
 
 
-def require_free_slot(caller: Caller) -> None:
-    limits = {owner: limits.concurrent_requests for owner, _, limits in caller.limits_by_owner()}
-    if all(limit is None for limit in limits.values()):
-        return
-    counts = counters.count_open_entries(caller.key_id, caller.project_id)
-    for (owner, limit), count in zip(limits.items(), counts, strict=True):
-        if limit is not None and count >= limit:
+def require_free_slot(caller: Caller, entry: Entry) -> None:
+    for owner, _, limits in caller.limits_by_owner():
+        if (limit := limits.concurrent_requests) is not None and leases.count(entry, owner) >= limit:
             name = f"this {owner}'s concurrent_requests limit of {limit:,}"
             if limit == 0:
                 raise _never_fits(f"It counts as 1 against {name}.")
             message = f"You have reached {name}. Try again when a request ends."
             raise ApiError(429, message, code="rate_limit_exceeded", headers={"retry-after": "1"})
+
+
+def in_use(caller: Caller) -> dict[tuple[Owner, str], float]:
+    """By owner and limit, batch lines aside. A rate is known only where a limit is set."""
+    use = Rates(caller, timezone.now(), batch=False).in_use()
+    for owner, subject_id, _ in caller.limits_by_owner():
+        key_id = subject_id if owner == "key" else None
+        use[owner, "concurrent_requests"] = len(counters.open_entry_ids(caller.project_id or "", key_id, False))
+    return use
 
 
 def _never_fits(reason: str) -> ApiError:

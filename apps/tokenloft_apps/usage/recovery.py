@@ -12,7 +12,7 @@ from tokenloft_apps import database
 from tokenloft_apps.usage import ledger
 from tokenloft_apps.usage.models import IS_OPEN, Entry, Heartbeat
 
-LEASE = timedelta(seconds=15)
+LEASE = timedelta(seconds=settings.LEASE_SECONDS)
 
 
 def hold_life_lock(server_id: str) -> IO[str]:

@@ -8,6 +8,7 @@ from django.db import OperationalError
 
 from tests.apps.usage.pretend import begin, caller_for, complete, entries, work
 from tokenloft_apps import database
+from tokenloft_apps.operations import duties
 from tokenloft_apps.usage import background, ledger, metering, recovery
 from tokenloft_apps.usage.allowances import GRANT_TOKENS
 
@@ -145,10 +146,10 @@ async def test_a_silent_replica_loses_its_lease_and_may_generate_no_more(key_wit
 
 async def test_with_no_broker_the_server_runs_the_schedule(key_with):
     await complete(await key_with())
-    await background.start()
+    await duties.start(port=0)
 
     async def rolled_up():
         return (await entries())[0].rolled_up
 
     await until(rolled_up)
-    await background.stop()
+    await duties.stop()

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from django.conf import settings
 from django.core.management import BaseCommand, CommandError, CommandParser, call_command
 
 from tokenloft.serving.flags import add_flags, settle_flags
@@ -40,6 +41,7 @@ class Command(BaseCommand):
                 on_drain=service.drain,
                 shutdown=service.stop,
                 grace_seconds=flags.grace_seconds,
+                stall_seconds=settings.STALL_SECONDS,
             )
         except ModelError as error:
             raise CommandError(error) from None

@@ -1,0 +1,49 @@
+"""The figures that are read at the moment of a scrape."""
+
+from collections.abc import Iterator
+
+from prometheus_client import REGISTRY, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tokenloft_apps import database
+from tokenloft_apps.inference.runtime import runtime
+from tokenloft_apps.operations.replicas import engine_figures
+from tokenloft_apps.usage import metering
+from tokenloft_apps.usage.sharing import shared_state
+
+_OF_EACH_ENGINE = [
+    (GaugeMetricFamily, "running", "running_sequences", "Sequences that the engine is computing."),
+    (GaugeMetricFamily, "waiting", "waiting_sequences", "Sequences that wait in the engine, batch lines included."),
+    (GaugeMetricFamily, "kv_tokens_used", "kv_cache_used_tokens", "KV cache that running sequences hold."),
+    (GaugeMetricFamily, "kv_tokens", "kv_cache_tokens", "The KV cache's size."),
+    (GaugeMetricFamily, "adapters", "loaded_adapters", "Adapters in the engine's slots."),
+    (CounterMetricFamily, "preemptions", "preemptions", "Sequences that gave up their seat or their cache."),
+    (CounterMetricFamily, "prompt_tokens", "prompt_tokens", "Prompt tokens, cached ones included."),
+    (CounterMetricFamily, "cached_tokens", "prefix_cache_hit_tokens", "Prompt tokens found in the prefix cache."),
+    (CounterMetricFamily, "generated_tokens", "generated_tokens", "Tokens generated."),
+]
+
+
+class ProcessState(Collector):
+    def collect(self) -> Iterator[Metric]:
+        engines = [each | {"adapters": len(each["adapters"])} for each in engine_figures()]
+        for family_type, field, name, meaning in _OF_EACH_ENGINE:
+            family = family_type(f"tokenloft_{name}", meaning, labels=["model"])
+            for engine in engines:
+                family.add_metric([engine["name"]], engine[field])  # type: ignore[attr-defined]
+            yield family
+        yield GaugeMetricFamily("tokenloft_engine_up", "0 once the engine is dead or stuck.", runtime.alive)
+        yield GaugeMetricFamily("tokenloft_database_up", "0 while PostgreSQL cannot be reached.", not database.outage)
+        yield GaugeMetricFamily(
+            "tokenloft_unsettled_requests", "Ended, and waiting for the database.", metering.count_leftovers()
+        )
+        if redis := shared_state():
+            yield GaugeMetricFamily("tokenloft_redis_up", "0 while rate limits are this replica's own.", redis.is_up)
+
+
+REGISTRY.register(ProcessState())
+
+
+def as_text() -> bytes:
+    return generate_latest(REGISTRY)

@@ -1,0 +1,70 @@
+"""Counts each request and each refusal, and names the request in whatever is logged while it runs."""
+
+import json
+import logging
+import time
+from collections.abc import Awaitable
+from dataclasses import dataclass
+
+from prometheus_client import Counter
+
+from tokenloft.logs import current_request_id
+from tokenloft.messages import Application, Message, Receive, Scope, Send
+
+access_log = logging.getLogger("tokenloft.access")
+
+_HUNG_UP = 499  # nginx's status for a client that left before the reply
+_PROBES = ("health", "metrics")
+_ROUTES = {
+    *("chat", "completions", "embeddings", "responses", "files", "batches", "tokenize", "detokenize", "models"),
+    *("adapters", "organization", "admin", "static", *_PROBES),
+}
+_replies = Counter("tokenloft_http_requests", "HTTP requests, by the path's first word.", ["route", "status"])
+_refusals = Counter("tokenloft_refusals", "API errors sent as a status, by their code or else type.", ["cause"])
+
+
+@dataclass(frozen=True)
+class Observed:
+    application: Application
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        current_request_id.set(scope["request_id"])  # each request is a task of its own
+        if scope["type"] != "http":
+            await self.application(scope, receive, send)
+            return
+        started, status, cause = time.perf_counter(), 0, None
+
+        def watched_send(message: Message) -> Awaitable[None]:
+            nonlocal status, cause
+            if not status:
+                status = message["status"]
+            elif status >= 400 and not cause:
+                cause = _cause_in(message.get("body", b""))
+            return send(message)
+
+        try:
+            await self.application(scope, receive, watched_send)
+        finally:
+            _record(scope, status or _HUNG_UP, cause, time.perf_counter() - started)
+
+
+def _cause_in(body: bytes) -> str | None:
+    """Codes and types are constants of this program, so there are few of them."""
+    try:
+        error = json.loads(body)["error"]
+        return str(error["code"] or error["type"])
+    except (ValueError, LookupError, TypeError):  # a page
+        return None
+
+
+def _record(scope: Scope, status: int, cause: str | None, seconds: float) -> None:
+    word = scope["path"].lstrip("/").removeprefix("v1/").partition("/")[0]
+    _replies.labels(word if word in _ROUTES else "other", status).inc()
+    if word in _PROBES:
+        return
+    if cause:
+        _refusals.labels(cause).inc()
+    if access_log.isEnabledFor(logging.INFO):
+        path, milliseconds = scope["path"][:200], round(seconds * 1000)
+        fields = {"method": scope["method"], "path": path, "status": status, "cause": cause, "ms": milliseconds}
+        access_log.info("%s %s %d %d ms", scope["method"], path, status, milliseconds, extra={"fields": fields})

@@ -1,0 +1,76 @@
+"""Django's settings for the database and the file storage, each from one URL."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import environ
+from django.core.exceptions import ImproperlyConfigured
+
+from tokenloft.home import private_sqlite_file
+
+SQLITE, POSTGRESQL = "django.db.backends.sqlite3", "django.db.backends.postgresql"
+
+
+def database_settings(url: str, home: Path, pool_size: int, timeout: float) -> dict[str, Any]:
+    database: dict[str, Any]
+    if not url:
+        database = {"ENGINE": SQLITE, "NAME": str(private_sqlite_file(home))}
+    elif urlsplit(url).scheme in ("postgres", "postgresql", "sqlite"):
+        database = environ.Env.db_url_config(url)
+    else:
+        raise ImproperlyConfigured("DATABASE_URL must start with postgres://, postgresql:// or sqlite://.")
+    defaults = _sqlite_options() if database["ENGINE"] == SQLITE else _postgresql_options(pool_size, timeout)
+    return database | {"OPTIONS": defaults | database.get("OPTIONS", {}), "CONN_HEALTH_CHECKS": True}
+
+
+def _sqlite_options() -> dict[str, Any]:
+    return {
+        # A deferred transaction that reads and then writes fails at once instead of waiting its turn.
+        "transaction_mode": "IMMEDIATE",
+        "timeout": 10,
+        # With WAL, NORMAL loses no commit when the process dies, only when the machine does.
+        "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL",
+    }
+
+
+def _postgresql_options(pool_size: int, timeout: float) -> dict[str, Any]:
+    from tokenloft.postgres import ImpatientConnection
+
+    return {
+        "application_name": "tokenloft",
+        "connect_timeout": max(round(timeout), 2),
+        # A replica that freezes or loses its network must not keep a project's lock, nor waiters pile up behind it.
+        "options": "-c idle_in_transaction_session_timeout=15s -c lock_timeout=20s",
+        "pool": {
+            "connection_class": ImpatientConnection,
+            "min_size": min(2, pool_size),
+            "max_size": pool_size,
+            "timeout": timeout / 2,
+            "reconnect_timeout": 1,  # the pool's back-off would otherwise grow to minutes during an outage
+        },
+    }
+
+
+def storage_settings(url: str) -> dict[str, Any]:
+    """`url` is a folder, s3://bucket/prefix, or empty for MEDIA_ROOT. boto3 reads S3's AWS_* variables itself."""
+    parts = urlsplit(url)
+    if "://" not in url:
+        options = {"location": Path(url).expanduser().resolve()} if url else {}
+        return {"BACKEND": "django.core.files.storage.FileSystemStorage", "OPTIONS": options}
+    if parts.scheme != "s3" or not parts.netloc:
+        raise ImproperlyConfigured("TOKENLOFT_STORAGE must be a folder, or s3://bucket with an optional /prefix.")
+    if not (find_spec("storages") and find_spec("boto3")):
+        raise ImproperlyConfigured("S3 storage needs the extra `s3`: install Tokenloft with pip install '.[s3]'.")
+    from botocore.config import Config
+
+    return {
+        "BACKEND": "tokenloft.s3.S3Storage",
+        "OPTIONS": {
+            "bucket_name": parts.netloc,
+            "location": parts.path.strip("/"),
+            "max_memory_size": 8 * 2**20,  # of an opened file; the rest goes to a temporary one
+            "client_config": Config(connect_timeout=3, read_timeout=20, retries={"total_max_attempts": 2}),
+        },
+    }
