@@ -13,9 +13,6 @@ from tokenloft.paths import is_api_path
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.rest import error_response
 
-admin.site.site_header = admin.site.site_title = "Tokenloft"
-admin.site.site_url = "/docs"
-
 urlpatterns = [
     path("", RedirectView.as_view(url="/admin/")),
     path("admin/", admin.site.urls),
@@ -25,6 +22,8 @@ urlpatterns = [
     path("v1/organization/", include("tokenloft_apps.registry.api")),
     path("v1/organization/", include("tokenloft_apps.usage.api")),
     path("", include("tokenloft_apps.adapters.urls")),
+    path("", include("tokenloft_apps.responses.api")),
+    path("", include("tokenloft_apps.batches.urls")),
 ]
 
 

@@ -1,4 +1,4 @@
-"""Adding, replacing and deleting adapters: the rules that every route and page shares."""
+"""Adding, replacing, rolling back and deleting adapters: the rules that every route and page shares."""
 
 import secrets
 import threading
@@ -61,7 +61,7 @@ def add_adapter(
         except BaseException as error:
             residency.erase(version)
             if isinstance(error, IntegrityError):  # another request took the name in between
-                raise _taken(name) from None
+                raise name_taken(name) from None
             raise
     if project is None:
         lookup.flag_adapters.pop(name, None)
@@ -73,7 +73,7 @@ def add_flag_adapter(name: str, source: str, base: BaseModel, kind: str) -> None
     """A shared adapter for this run only, read from its source whenever it is needed."""
     _check_name(name)
     if name in lookup.flag_adapters:
-        raise _taken(name)
+        raise name_taken(name)
     _, facts = _validate(base, lambda: uploads.from_source(source), kind)
     lookup.flag_adapters[name] = Usable(
         id=f"adapter_flag_{name}",
@@ -98,6 +98,20 @@ def delete_adapter(actor: Actor, project: Project | None, name: str) -> Usable:
         audit.record(actor, "adapter.deleted", deleted.id, project=project, data={"name": name})
     lookup.forget()
     return deleted
+
+
+def roll_back_adapter(actor: Actor, adapter: Adapter, number: int) -> None:
+    """Points the name at a version that is still kept. The later ones stay, so this can be undone."""
+    with transaction.atomic():
+        locked = Adapter.objects.select_for_update().filter(id=adapter.id).first()
+        if locked is None or (version := locked.versions.filter(number=number).first()) is None:
+            message = f"Version {number} of {adapter.name!r} is not kept: only the last {VERSIONS_KEPT} are."
+            raise ApiError(404, message, param="version", code="adapter_version_not_found")
+        locked.current = version
+        locked.save(update_fields=["current"])
+        changes = {"name": adapter.name, "version": number, "digest": version.digest}
+        audit.record(actor, "adapter.updated", adapter.id, project=adapter.project, changes_requested=changes)
+    lookup.forget()
 
 
 def no_such_adapter(name: str) -> ApiError:
@@ -154,7 +168,7 @@ def _existing(project: Project | None, name: str, replace: bool) -> Adapter | No
     """The adapter that would be replaced. Raises if this one may not be added."""
     adapter = _named(project, name).first()
     if not replace and (adapter or (project is None and name in lookup.flag_adapters)):
-        raise _taken(name)
+        raise name_taken(name)
     if project and not adapter and project.adapters.count() >= settings.MAX_ADAPTERS_PER_PROJECT:
         message = f"A project may have {settings.MAX_ADAPTERS_PER_PROJECT} adapters. Delete one first."
         raise ApiError(400, message, code="too_many_adapters")
@@ -173,11 +187,13 @@ def _check_name(name: str) -> None:
     if not lookup.NAME.fullmatch(name):
         rule = f"up to {MAX_NAME_LENGTH} letters, digits and _ . : @ + - / signs, starting with a letter or digit"
         raise ApiError(400, f"Invalid adapter name {name[:200]!r}: use {rule}.", param="name")
-    if runtime.find(name):
-        raise _taken(name, "is a base model's")
+    if runtime.find(name) or any(name in names for names in runtime.loading):
+        raise name_taken(name, "is a base model's")
 
 
-def _taken(name: str, reason: str = "is taken: replace that adapter, or choose another") -> ApiError:
+def name_taken(
+    name: str, reason: str = "is taken: replace that adapter, or choose another", param: str = "name"
+) -> ApiError:
     return ApiError(
-        409, f"The name {name!r} {reason}.", param="name", code="name_taken", headers={"x-should-retry": "false"}
+        409, f"The name {name!r} {reason}.", param=param, code="name_taken", headers={"x-should-retry": "false"}
     )

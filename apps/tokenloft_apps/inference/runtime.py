@@ -1,23 +1,17 @@
 """The engines of this process, and whether it is fit to serve."""
 
-import asyncio
-import logging
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Literal, TypedDict
+
+from django.conf import settings
 
 from tokenloft_apps.errors import ApiError
-from tokenloft_engine import EngineConfig
 
 if TYPE_CHECKING:  # imported late, so that commands which serve nothing never load torch
     from tokenloft_engine import Engine, EngineLoop
-
-logger = logging.getLogger(__name__)
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -26,6 +20,15 @@ class Options:
     return_tokens_as_token_ids: bool = False
     log_requests: bool = False
     max_queued_requests: int = 1024  # for each project, running ones included
+
+
+class ModelStatus(TypedDict):
+    """How far this process is with a model. Plain data, which the API and the record of replicas pass on as it is."""
+
+    status: Literal["loading", "ready", "failed", "disabled"]
+    stage: str | None
+    progress: float | None  # of the stage, from 0 to 1
+    reason: str | None
 
 
 @dataclass(eq=False)
@@ -55,9 +58,13 @@ def unavailable(message: str, code: str) -> ApiError:
 
 
 class Runtime:
+    """Its collections are replaced, never changed, because other threads read them."""
+
     def __init__(self) -> None:
         self.options = Options()
-        self.models: Sequence[BaseModel] = ()  # replaced, never changed, because other threads read it
+        self.models: Sequence[BaseModel] = ()
+        self.loading: Sequence[tuple[str, ...]] = ()  # the names of each model that is on its way
+        self.statuses: Mapping[str, ModelStatus] = {}  # by first name
         self.started = self.draining = False
         self._loop: EngineLoop | None = None
 
@@ -81,52 +88,19 @@ class Runtime:
     def find(self, name: str) -> BaseModel | None:
         return next((model for model in self.models if name in model.names), None)
 
-    async def load(self, names: Sequence[str], source: str, config: EngineConfig) -> BaseModel:
-        """Raises ModelError with the reason, and then has changed nothing."""
-        engine = await _in_daemon_thread(lambda: _load_engine(source, config))
-        if self._loop is None:
+    def serve(self, models: Sequence[BaseModel]) -> None:
+        """From now on requests find these models and no others. Call it on the event loop."""
+        if models and self._loop is None:
             from tokenloft_engine import EngineLoop
 
-            self._loop = EngineLoop()
-        model = BaseModel(tuple(names), source, engine)
-        self.models = (*self.models, model)
-        return model
+            self._loop = EngineLoop(settings.ENGINE_STUCK_SECONDS)
+        self.models = tuple(models)
 
     async def stop(self) -> None:
         """Requests that are still running end with an error."""
         self.draining = True
         if self._loop:
             await self._loop.stop()
-
-
-def _load_engine(source: str, config: EngineConfig) -> "Engine":
-    from tokenloft_engine import Engine
-
-    logger.info("Loading %s", source)
-    engine = Engine.load(source, config)
-    engine.warm_up()
-    if engine.model.generates:
-        engine.grammars.prepare()
-        if engine.chat_template.is_plain:
-            logger.warning("%s has no chat template, so chat uses a plain one. Set --chat-template.", source)
-    backend, cache = engine.model.backend, engine.stats().kv_tokens
-    logger.info("Loaded %s: %s back end, context %d, KV cache %d", source, backend.name, engine.max_model_len, cache)
-    return engine
-
-
-async def _in_daemon_thread(work: Callable[[], Result]) -> Result:
-    """Unlike a pool's thread, it does not keep the process from ending in the middle of a download."""
-    future: Future[Result] = Future()
-
-    def run() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(work())
-            except BaseException as error:
-                future.set_exception(error)
-
-    threading.Thread(target=run, name="model-loader", daemon=True).start()
-    return await asyncio.wrap_future(future)
 
 
 runtime = Runtime()

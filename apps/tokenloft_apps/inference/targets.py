@@ -6,7 +6,7 @@ from tokenloft_apps import database
 from tokenloft_apps.adapters import lookup
 from tokenloft_apps.adapters.lookup import Usable
 from tokenloft_apps.errors import ApiError
-from tokenloft_apps.inference.runtime import BaseModel, runtime
+from tokenloft_apps.inference.runtime import BaseModel, runtime, unavailable
 from tokenloft_apps.tenants.caller import Caller
 
 
@@ -32,18 +32,27 @@ async def resolve(caller: Caller, name: str | None) -> Target:
     """With no name, the first model. Another project's adapter looks exactly like one that does not exist."""
     runtime.require_ready()
     if name is None:
-        name = runtime.models[0].name if runtime.models else ""
+        name = runtime.models[0].name if runtime.models else next(iter(runtime.loading), [""])[0]
     if base := runtime.find(name):
         target = Target(name, base)
     elif adapter := await lookup.find(caller.project_id, name):
         if (base := adapter.base) is None:
+            _refuse_if_loading(caller, name, adapter.base_model)
             raise not_found(name, f"cannot be used: {adapter.why_unusable}")
         target = Target(name, base, adapter)
     else:
+        _refuse_if_loading(caller, name, name)
         raise not_found(name)
     if not target.is_open_to(caller):
         raise not_found(name)
     return target
+
+
+def _refuse_if_loading(caller: Caller, name: str, base_name: str) -> None:
+    loaded_meanwhile = [model.names for model in runtime.models if name in model.names]
+    for names in (*runtime.loading, *loaded_meanwhile):
+        if base_name in names and caller.may_use_any((name, *names)):
+            raise unavailable(f"The model {base_name!r} is still loading.", "model_loading")
 
 
 async def visible_to(caller: Caller) -> list[Target]:

@@ -1,7 +1,11 @@
+from typing import ClassVar
+
 from django.db import models
 from django.utils import timezone
 
 from tokenloft_apps.registry.prices import Prices
+
+DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
 class Priced(models.Model):
@@ -26,13 +30,39 @@ class Priced(models.Model):
 PRICE_COLUMNS = ("input_price", "cached_input_price", "output_price")
 
 
+class _NotRemoved(models.Manager["ServedModel"]):
+    def get_queryset(self) -> "models.QuerySet[ServedModel]":
+        return super().get_queryset().filter(removed=False)
+
+
 class ServedModel(Priced):
-    """A base model. The row stays when a run leaves out the model's flag, so its prices do."""
+    """A base model as it is wanted. Every server process converges on these rows."""
 
     name = models.TextField(primary_key=True)  # the one that the ledger uses
     aliases = models.JSONField(default=list)
     source = models.TextField()
+    enabled = models.BooleanField(default=True)
+    revision = models.PositiveIntegerField(default=0)  # a new one makes every process load it again
+    # Where these are set, they take the place of the server's flags.
+    max_model_len = models.PositiveIntegerField(null=True)
+    dtype = models.CharField(max_length=10, blank=True, choices=[(dtype, dtype) for dtype in DTYPES])
+    chat_template = models.TextField(blank=True)
+    # Only processes with the flag serve such a model. The row stays when a run leaves it out, so its prices do.
+    from_flag = models.BooleanField(default=False)
+    flag_aliases = models.JSONField(default=list)
+    # The row outlasts its removal, for the prices of requests that other replicas admit before they learn of it.
+    removed = models.BooleanField(default=False)
     created_at = models.DateTimeField(default=timezone.now)
+
+    objects = _NotRemoved()
+    with_removed: ClassVar[models.Manager["ServedModel"]] = models.Manager()
+
+    class Meta:
+        verbose_name = "model"
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([self.name, *self.flag_aliases, *self.aliases]))

@@ -3,6 +3,7 @@
 import secrets
 from dataclasses import fields
 
+from django.contrib.auth.models import User
 from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
 from django.utils import timezone
@@ -66,6 +67,7 @@ class Project(Limited):
     # An empty deny-list is no restriction.
     model_mode = models.CharField(max_length=10, choices=ModelMode, default=ModelMode.DENY_LIST)
     model_ids = models.JSONField(default=list, blank=True)
+    members = models.ManyToManyField(User, related_name="projects", blank=True)
     created_at = models.DateTimeField(default=timezone.now, editable=False)
     archived_at = models.DateTimeField(null=True, editable=False)
 
@@ -109,6 +111,8 @@ class ApiKey(Limited):
     previous_digest = models.CharField(max_length=80, db_index=True, editable=False)
     previous_expires_at = models.DateTimeField(null=True, editable=False)
     from_flag = models.BooleanField(default=False, editable=False)
+    # Such a key has no value and is in no list. It stands in the ledger for one user's chats in the dashboard.
+    for_playground = models.BooleanField(default=False, editable=False)
     scopes = models.JSONField(default=all_scopes)
     allowed_models = models.JSONField(null=True, blank=True)  # null allows all
     created_at = models.DateTimeField(default=timezone.now, editable=False)
@@ -147,6 +151,9 @@ class AuditEvent(models.Model):
     project_name = models.CharField(max_length=200, blank=True)
     resource_id = models.TextField(db_index=True)
     details = models.JSONField(default=dict)
+
+    class Meta:
+        verbose_name_plural = "audit log"
 
     def __str__(self) -> str:
         return f"{self.type} {self.resource_id}"

@@ -11,16 +11,19 @@ django.setup(set_prefix=False)
 from tokenloft.asgi.bodies import BodyLimits  # noqa: E402
 from tokenloft.asgi.cors import Cors, CorsPolicy  # noqa: E402
 from tokenloft.asgi.edge import JsonErrors, RequestIds, TidyPaths  # noqa: E402
+from tokenloft.asgi.observed import Observed  # noqa: E402
 from tokenloft.asgi.router import Router  # noqa: E402
 from tokenloft.messages import Application  # noqa: E402
-from tokenloft_apps.inference import routing  # noqa: E402
+from tokenloft_apps.inference import routing as inference  # noqa: E402
+from tokenloft_apps.operations import routing as operations  # noqa: E402
+from tokenloft_apps.responses import routing as responses  # noqa: E402
 
 __all__ = ["CorsPolicy", "application", "build_application"]
 
 
 def build_application(cors: CorsPolicy) -> Application:
-    router = Router(routing.routes)
-    return RequestIds(Cors(JsonErrors(TidyPaths(BodyLimits(router, router.is_inference))), cors))
+    router = Router([*inference.routes, *responses.routes, *operations.routes])
+    return RequestIds(Observed(Cors(JsonErrors(TidyPaths(BodyLimits(router, router.is_inference))), cors)))
 
 
 application = build_application(CorsPolicy())

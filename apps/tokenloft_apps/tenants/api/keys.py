@@ -134,7 +134,7 @@ def with_value(shape: type[AdminKey], issued: services.IssuedKey) -> dict[str, A
 
 def _keys_of(project_id: str | None) -> QuerySet[ApiKey]:
     project = None if project_id is None else find_project(project_id)
-    return ApiKey.objects.filter(project=project).select_related("project", "service_account")
+    return ApiKey.objects.filter(project=project, for_playground=False).select_related("project", "service_account")
 
 
 def _find_key(project_id: str | None, key_id: str, include_revoked: bool = False) -> ApiKey:
