@@ -17,6 +17,10 @@ class PageQuery(Schema):
     limit = serializers.IntegerField(min_value=1, max_value=100, default=20)
 
 
+class NewestFirstQuery(PageQuery):
+    order = serializers.ChoiceField(["asc", "desc"], default="desc")
+
+
 @cache
 def list_of(item: type[Schema]) -> type[Schema]:
     fields = {
@@ -30,17 +34,27 @@ def list_of(item: type[Schema]) -> type[Schema]:
 
 
 def list_response(item: type[Schema], rows: Sequence[Any], has_more: bool) -> Response:
-    data = item(rows, many=True).data
+    return page(item(rows, many=True).data, has_more)
+
+
+def page(data: Any, has_more: bool) -> Response:
     first_id, last_id = (data[0]["id"], data[-1]["id"]) if data else (None, None)
     return Response({"object": "list", "data": data, "first_id": first_id, "last_id": last_id, "has_more": has_more})
 
 
-def page_by_age(item: type[Schema], rows: QuerySet[Any], query: dict[str, Any]) -> Response:
-    """Oldest first, unless the query's `order` is "desc". The cursor may name a row that `rows` no longer holds."""
+def unknown_cursor(after: str) -> ApiError:
+    return ApiError(400, f"Invalid 'after': nothing in this list has the id {after!r}.", param="after")
+
+
+def page_by_age(item: type[Schema], rows: QuerySet[Any], query: dict[str, Any], **owner: object) -> Response:
+    """Oldest first, unless the query's `order` is "desc".
+
+    The cursor may name any row that matches `owner`, also one that `rows` no longer holds.
+    """
     sign, beyond = ("-", "lt") if query.get("order") == "desc" else ("", "gt")
     if after := query.get("after"):
-        if (cursor := rows.model.objects.filter(pk=after).first()) is None:
-            raise ApiError(400, f"Invalid 'after': nothing in this list has the id {after!r}.", param="after")
+        if (cursor := rows.model.objects.filter(pk=after, **owner).first()) is None:
+            raise unknown_cursor(after)
         same_age = Q(created_at=cursor.created_at, **{f"pk__{beyond}": cursor.pk})
         rows = rows.filter(Q(**{f"created_at__{beyond}": cursor.created_at}) | same_age)
     found = list(rows.order_by(f"{sign}created_at", f"{sign}pk")[: query["limit"] + 1])

@@ -10,6 +10,7 @@ from channels.consumer import AsyncConsumer
 from channels.exceptions import StopConsumer
 
 from tokenloft_apps.errors import ApiError
+from tokenloft_apps.inference.wire.lines import encode_line
 from tokenloft_apps.tenants.authentication import authenticate
 from tokenloft_apps.tenants.caller import Caller
 
@@ -32,6 +33,7 @@ class ApiConsumer(AsyncConsumer):  # type: ignore[misc]
         self._body = bytearray()
         self._work: asyncio.Task[None] | None = None
         self._streaming = False
+        self.typed_events = False
 
     async def handle(self, body: bytes) -> None:
         raise NotImplementedError
@@ -69,11 +71,16 @@ class ApiConsumer(AsyncConsumer):  # type: ignore[misc]
         if not self._streaming:
             self._streaming = True
             await self._start(200, {**_EVENT_STREAM, **(headers or {})})
-        body = b"".join(b"data: %b\n\n" % _one_line(msgspec.json.encode(event)) for event in events)
+        body = b"".join(map(self._frame, events)) + b"data: [DONE]\n\n" * (last and not self.typed_events)
         if body or last:
-            await self.send(
-                {"type": "http.response.body", "body": body + b"data: [DONE]\n\n" * last, "more_body": not last}
-            )
+            await self.send({"type": "http.response.body", "body": body, "more_body": not last})
+
+    def failure_events(self, error: ApiError) -> list[Any]:
+        return [error.body()]
+
+    def _frame(self, event: Any) -> bytes:
+        name = b"event: %b\n" % event["type"].encode() if self.typed_events else b""
+        return b"%bdata: %b\n\n" % (name, encode_line(event))
 
     async def _answer(self) -> None:
         try:
@@ -89,17 +96,10 @@ class ApiConsumer(AsyncConsumer):  # type: ignore[misc]
 
     async def _fail(self, error: ApiError) -> None:
         if self._streaming:
-            await self.send_events([error.body()], last=True)
+            await self.send_events(self.failure_events(error), last=True)
         else:
             await self.send_json(error.body(), error.status, error.headers)
 
     async def _start(self, status: int, headers: Mapping[str, str]) -> None:
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self.send({"type": "http.response.start", "status": status, "headers": encoded})
-
-
-def _one_line(json: bytes) -> bytes:
-    """JSON allows these three raw, but clients that use `str.splitlines` would cut an event at them."""
-    for character in "" if json.isascii() else "\x85\u2028\u2029":
-        json = json.replace(character.encode(), b"\\u%04x" % ord(character))
-    return json

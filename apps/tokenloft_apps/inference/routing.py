@@ -1,13 +1,16 @@
 """The routes that Channels serves."""
 
 import asyncio
+import logging
 from typing import Any, ClassVar
 
+from django.db import Error
 from django.urls import URLPattern, re_path
 
-from tokenloft_apps import __version__
+from tokenloft_apps import __version__, database
+from tokenloft_apps.errors import ApiError
 from tokenloft_apps.inference import pipeline, targets
-from tokenloft_apps.inference.calls.base import Call, GenerationCall
+from tokenloft_apps.inference.calls.base import Call, StreamingCall
 from tokenloft_apps.inference.calls.chat import ChatCall
 from tokenloft_apps.inference.calls.completions import CompletionCall
 from tokenloft_apps.inference.calls.embeddings import EmbeddingCall
@@ -18,6 +21,8 @@ from tokenloft_apps.inference.runtime import runtime
 from tokenloft_apps.inference.targets import Target
 from tokenloft_apps.inference.wire.parsing import parse
 
+logger = logging.getLogger(__name__)
+
 
 class Inference(ApiConsumer):
     def __init__(self, call_type: type[Call]) -> None:
@@ -26,15 +31,33 @@ class Inference(ApiConsumer):
 
     async def handle(self, body: bytes) -> None:
         caller, request_id = await self.caller(), self.scope["request_id"]
-        call = self._call_type(await parse(body, self._call_type.body_type), request_id)
+        call = self._call = self._call_type(await parse(body, self._call_type.body_type), request_id)
+        await call.look_up(caller)
         async with pipeline.run(caller, request_id, call) as run:
-            if isinstance(call, GenerationCall) and call.body.stream:
+            if isinstance(call, StreamingCall) and call.body.stream:
+                self.typed_events = call.typed_events
                 async for deltas in run:
                     await self.send_events([event for pair in deltas for event in call.events(*pair)], run.headers)
-                await self.send_events(call.closing_events(run.usage), last=True)
+                closing = call.closing_events(run.usage)
+                await self._store()
+                await self.send_events(closing, last=True)
             else:
                 outputs = await run.outputs()
-                await self.send_json(await asyncio.to_thread(call.reply, outputs, run.usage), headers=run.headers)
+                reply = await asyncio.to_thread(call.reply, outputs, run.usage)
+                await self._store()
+                await self.send_json(reply, headers=run.headers)
+
+    def failure_events(self, error: ApiError) -> list[Any]:
+        assert isinstance(self._call, StreamingCall)
+        return self._call.failure_events(error)
+
+    async def _store(self) -> None:
+        try:
+            if self._call.stores:
+                await database.write(self._call.store)
+        except Error as error:
+            logger.error("The reply to %s was not stored: %s", self._call.request_id, error)
+            self._call.store_failed()
 
 
 class Tokens(ApiConsumer):

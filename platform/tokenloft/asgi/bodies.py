@@ -9,6 +9,8 @@ from tokenloft.messages import Application, Message, Receive, Scope, Send, heade
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.tenants.authentication import identify
 
+_FORM_BYTES = 16 * 2**10  # of a multipart body, beside its file
+
 
 def _too_large(limit: int) -> ApiError:
     return ApiError(413, f"The body is larger than the {limit:,} bytes that this route takes.", code="body_too_large")
@@ -31,19 +33,25 @@ class BodyLimits:
 
     async def _admit(self, scope: Scope, length: int | None) -> int:
         """Return the route's limit, or refuse. Only the holder of a key may send more than a small body."""
-        is_upload = (scope["method"], scope["path"]) == ("POST", "/v1/adapters")
-        limit: int = settings.MAX_BODY_BYTES
-        if is_upload:
-            limit = settings.MAX_ADAPTER_BYTES
-        elif scope["method"] == "POST" and self.is_inference(scope):
-            limit = settings.MAX_INFERENCE_BYTES
+        limit, key_scope = self._rule_for(scope)
         if length is not None and length > limit:
             raise _too_large(limit)
         if limit > settings.MAX_BODY_BYTES:
             caller = await identify(scope["headers"])
-            if is_upload and not caller.is_admin:
-                caller.require_scope("adapters")
+            if key_scope and not (caller.is_admin and key_scope == "adapters"):
+                caller.require_scope(key_scope)
         return limit
+
+    def _rule_for(self, scope: Scope) -> tuple[int, str | None]:
+        """The route's limit, and the scope that a key needs to upload to it."""
+        if scope["method"] == "POST":
+            if scope["path"] == "/v1/adapters":
+                return settings.MAX_ADAPTER_BYTES, "adapters"
+            if scope["path"] == "/v1/files":
+                return settings.MAX_FILE_BYTES + _FORM_BYTES, "inference"
+            if self.is_inference(scope):
+                return settings.MAX_INFERENCE_BYTES, None
+        return settings.MAX_BODY_BYTES, None
 
     async def _count_as_it_arrives(self, limit: int, scope: Scope, receive: Receive, send: Send) -> None:
         received = 0

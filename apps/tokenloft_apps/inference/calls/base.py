@@ -5,11 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
+from tokenloft_apps.errors import ApiError
 from tokenloft_apps.inference.runtime import runtime
 from tokenloft_apps.inference.targets import Target
 from tokenloft_apps.inference.wire.generation import GenerationBody
 from tokenloft_apps.inference.wire.logprobs import LogprobWriter
 from tokenloft_apps.inference.wire.prompts import PromptBody
+from tokenloft_apps.tenants.caller import Caller
 from tokenloft_engine import Delta, Request
 
 Json = dict[str, Any]
@@ -34,6 +36,8 @@ class Call(ABC):
     kind: ClassVar[Literal["completions", "embeddings"]] = "completions"
     prompt_field: ClassVar[str] = "prompt"
     target: Target  # set by the pipeline before `prepare`
+    in_batch = False
+    stores = False  # whether `store` has anything to do
 
     def __init__(self, body: PromptBody, request_id: str) -> None:
         self.body, self.request_id = body, request_id
@@ -43,6 +47,9 @@ class Call(ABC):
         """Sequences for each prompt. Sequence i belongs to prompt i // choices."""
         return 1
 
+    async def look_up(self, caller: Caller) -> None:  # noqa: B027
+        """Fetches what the body refers to. Comes before the pipeline."""
+
     @abstractmethod
     def prepare(self) -> list[Request]:
         """A request for each prompt, to which the pipeline adds its id and owner. Runs off the event loop."""
@@ -51,11 +58,33 @@ class Call(ABC):
     def reply(self, outputs: Sequence[Delta], usage: Usage) -> Json:
         """The whole reply, from each sequence's merged deltas."""
 
+    def reasoning_tokens(self, outputs: Sequence[Delta]) -> int:
+        return 0
 
-class GenerationCall(Call):
+    def store(self) -> None:  # noqa: B027
+        """Saves the finished reply, inside a transaction, before the client has all of it."""
+
+    def store_failed(self) -> None:  # noqa: B027
+        """The reply is paid for, so it is sent all the same."""
+
+
+class StreamingCall(Call):
+    body: GenerationBody
+    typed_events: ClassVar[bool] = False  # each is named by its `type`, and no [DONE] follows the last
+
+    @abstractmethod
+    def events(self, index: int, delta: Delta) -> list[Json]: ...
+
+    @abstractmethod
+    def closing_events(self, usage: Usage) -> list[Json]: ...
+
+    def failure_events(self, error: ApiError) -> list[Json]:
+        return [error.body()]
+
+
+class GenerationCall(StreamingCall):
     """A choice of a whole reply and one of a stream come from the same method, given a larger or smaller delta."""
 
-    body: GenerationBody
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]

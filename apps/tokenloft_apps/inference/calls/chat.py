@@ -1,5 +1,8 @@
 """POST /v1/chat/completions"""
 
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
@@ -94,7 +97,9 @@ class ChatCall(GenerationCall):
         tool_format = engine.chat_template.tool_format
         tools, forced, many = body.callable_tools()
         grammar, tools = self._grammar(tools, forced, many)
-        self._parsers = [
+        self._thinking_at_start = not grammar and prompt.rstrip().endswith(reasoning.OPENER)
+        self._may_think = not grammar
+        self.parsers = [
             ReplyParser(
                 None if grammar else reasoning.ReasoningParser(prompt),  # a grammar leaves no room for thinking
                 ToolParser(tool_format, tools, None if many else 1) if tools else None,
@@ -136,6 +141,16 @@ class ChatCall(GenerationCall):
             choices.append(choice | {"delta": change})
         return choices
 
+    def reasoning_tokens(self, outputs: Sequence[Delta]) -> int:
+        """The tokens of each choice's thinking, with its tags."""
+        total = 0
+        for output in outputs if self._may_think else ():
+            if self._thinking_at_start or output.text.lstrip().startswith(reasoning.OPENER):
+                spellings = list(map(self.target.base.engine.tokenizer.token_bytes, output.token_ids))
+                thinking, closer, _ = b"".join(spellings).partition(reasoning.CLOSER.encode())
+                total += bisect_left([0, *accumulate(map(len, spellings))], len(thinking + closer))
+        return total
+
     def _grammar(self, tools: dict[str, Any], forced: bool, many: bool) -> tuple["Grammar | None", dict[str, Any]]:
         """The output's grammar, and the tools that can still be called under it."""
         engine, guidance = self.target.base.engine, self.body.guidance()
@@ -147,7 +162,7 @@ class ChatCall(GenerationCall):
 
     def _read(self, index: int, delta: Delta) -> tuple[Json, Json]:
         """What `delta` adds to the message, and the rest of its choice."""
-        parser = self._parsers[index]
+        parser = self.parsers[index]
         piece = parser.feed(delta.text, delta.finish_reason)
         change = {
             "content": piece.content,

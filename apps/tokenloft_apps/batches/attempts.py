@@ -1,0 +1,113 @@
+"""One attempt at one line: through the pipeline, and into its row."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from django.db import Error
+
+from tokenloft_apps import database
+from tokenloft_apps.adapters import lookup
+from tokenloft_apps.batches import lines
+from tokenloft_apps.batches.lines import Answer, Claim
+from tokenloft_apps.errors import ApiError
+from tokenloft_apps.inference import pipeline
+from tokenloft_apps.inference.calls.base import Call, StreamingCall, Usage
+from tokenloft_apps.inference.calls.chat import ChatCall
+from tokenloft_apps.inference.calls.completions import CompletionCall
+from tokenloft_apps.inference.calls.embeddings import EmbeddingCall
+from tokenloft_apps.inference.runtime import runtime
+from tokenloft_apps.inference.wire.parsing import invalid, parse
+from tokenloft_apps.operations import replicas
+from tokenloft_apps.registry.models import ServedModel
+from tokenloft_apps.responses.call import ResponseCall
+from tokenloft_engine import Delta
+
+logger = logging.getLogger(__name__)
+
+CALL_TYPES: dict[str, type[Call]] = {
+    "/v1/chat/completions": ChatCall,
+    "/v1/completions": CompletionCall,
+    "/v1/embeddings": EmbeddingCall,
+    "/v1/responses": ResponseCall,
+}
+MAX_FAILURES = 5
+RETRY_SECONDS = 1.0
+
+
+class Attempt:
+    def __init__(self, claim: Claim, on_admission: Callable[[], None] | None) -> None:
+        self._claim, self._on_admission = claim, on_admission
+        self._admitted = False
+        self._model: str | None = None
+
+    async def run(self) -> float:
+        """Returns how long the batch should wait before it starts another line."""
+        try:
+            await self._answer()
+        except ApiError as error:
+            return await self._refused(error)
+        except Error:
+            raise
+        except Exception:
+            request_id = self._claim.request_id
+            logger.exception("Request %s of %s failed", request_id, self._claim.batch_id)
+            return await self._refused(ApiError(500, f"The server failed. Its log has more on {request_id}."))
+        return 0
+
+    async def _answer(self) -> None:
+        claim, call_type = self._claim, CALL_TYPES[self._claim.endpoint]
+        if claim.failures >= MAX_FAILURES:
+            raise ApiError(500, f"The server stopped {claim.failures} times while it ran this request.")
+        claim.caller.require_scope("inference")
+        call = call_type(await parse(claim.body, call_type.body_type), claim.request_id)
+        call.in_batch, self._model = True, call.body.model
+        if isinstance(call, StreamingCall) and call.body.stream:
+            raise invalid("stream", "a request in a batch cannot be streamed.")
+        await call.look_up(claim.caller)
+        async with pipeline.run(claim.caller, claim.request_id, call) as run:
+            self._admitted = True
+            if self._on_admission:
+                self._on_admission()
+            outputs = await run.outputs()
+            answer = await asyncio.to_thread(self._encode, call, outputs, run.usage)
+            await run.deliver(partial(lines.answer, claim, answer, call))
+
+    def _encode(self, call: Call, outputs: Sequence[Delta], usage: Usage) -> Answer:
+        answer = Answer.of(self._claim, 200, call.reply(outputs, usage))
+        return answer._replace(usage=usage, reasoning_tokens=call.reasoning_tokens(outputs))
+
+    async def _refused(self, error: ApiError) -> float:
+        claim = self._claim
+        is_our_fault = error.status == 500 or (error.status > 500 and self._admitted and not runtime.draining)
+        if error.kind == "insufficient_quota":
+            await database.write(lines.stop, claim.batch_id, error)
+        elif is_our_fault and claim.failures + 1 < MAX_FAILURES:
+            await database.write(lines.release, claim.line_id, claim.request_id, True)
+            return 0
+        elif is_our_fault or not await self._will_pass(error):
+            await database.write(lines.answer, claim, Answer.of(claim, error.status, error.body()))
+            return 0
+        await database.write(lines.release, claim.line_id, claim.request_id)
+        if error.kind == "insufficient_quota":
+            return 0
+        return float(error.headers.get("retry-after-ms", 0)) / 1000 or RETRY_SECONDS
+
+    async def _will_pass(self, error: ApiError) -> bool:
+        if error.code == "model_not_found":
+            return await database.read(self._is_only_served_elsewhere)
+        return error.status in (429, 503) and error.headers.get("x-should-retry") != "false"
+
+    def _is_only_served_elsewhere(self) -> bool:
+        """As in a rolling update that adds a model."""
+        caller, name = self._claim.caller, self._model or ""
+        adapter = lookup.find_now(caller.project_id, name)
+        base = adapter.base_model if adapter else name
+        if runtime.find(base):
+            return False
+        served = {engine["name"] for replica in replicas.alive() for engine in replica.engines}
+        return any(
+            base in (names := (model.name, *model.aliases)) and caller.may_use_any((name, *names))
+            for model in ServedModel.objects.filter(name__in=served)
+        )

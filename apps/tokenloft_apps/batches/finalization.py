@@ -1,0 +1,71 @@
+"""Writes a batch's output and error files, in the order of its input."""
+
+import hashlib
+from collections.abc import Iterator
+from tempfile import TemporaryFile
+
+import msgspec
+
+from tokenloft_apps import database
+from tokenloft_apps.batches import files, leases
+from tokenloft_apps.batches.models import Batch, File, Line
+from tokenloft_apps.inference.wire.lines import encode_line
+
+_ROWS_TO_READ, _ROWS_TO_DELETE = 50, 500  # an answer can be large
+_NOT_RUN = {
+    "cancelled": {"code": "batch_cancelled", "message": "The batch was cancelled before this request finished."},
+    "expired": {"code": "batch_expired", "message": "The batch expired before this request finished."},
+}
+
+
+def finalize(batch: Batch) -> None:
+    """It can be killed or run twice at once: only the files of the first to finish are ever seen."""
+    written: dict[str, File] = {}
+    with TemporaryFile() as output, TemporaryFile() as errors:
+        for chunk in _chunks(batch):
+            if not leases.renew(batch):
+                return
+            for line in chunk:
+                (output if line.state == Line.State.COMPLETED else errors).write(_result(batch, line) + b"\n")
+        for name, content in (("output", output), ("error", errors)):
+            if content.tell():
+                written[name] = files.write(batch.project_id, "batch_output", f"{batch.id}_{name}.jsonl", content)
+    if not database.queue_write(_conclude, batch, written).result():
+        for file in written.values():
+            files.delete(file)
+
+
+def delete_lines(batch: Batch) -> None:
+    while ids := list(batch.lines.values_list("id", flat=True)[:_ROWS_TO_DELETE]):
+        database.queue_write(Line.objects.filter(id__in=ids).delete).result()
+    database.queue_write(lambda: Batch.objects.filter(id=batch.id).update(is_open=False)).result()
+
+
+def _chunks(batch: Batch) -> Iterator[list[Line]]:
+    """None for a batch that ended while it was being validated."""
+    last = 0
+    while batch.total and (chunk := list(batch.lines.filter(number__gt=last).order_by("number")[:_ROWS_TO_READ])):
+        yield chunk
+        last = chunk[-1].number
+
+
+def _result(batch: Batch, line: Line) -> bytes:
+    response, error = None, None
+    if line.state in (Line.State.COMPLETED, Line.State.FAILED):
+        response = msgspec.Raw(bytes(line.content))
+    else:
+        error = _NOT_RUN.get(batch.ending) or {field: batch.errors[0][field] for field in ("code", "message")}
+    own_id = hashlib.sha256(f"{batch.id}/{line.number}".encode()).hexdigest()[:32]
+    custom_id = msgspec.Raw(bytes(line.custom_id))
+    return encode_line({"id": f"batch_req_{own_id}", "custom_id": custom_id, "response": response, "error": error})
+
+
+def _conclude(finalized: Batch, written: dict[str, File]) -> bool:
+    if (batch := Batch.locked(finalized.id, finalized.status)) is None:
+        return False
+    for name, file in written.items():
+        files.publish(file, batch.output_life_seconds)
+        setattr(batch, f"{name}_file_id", file.id)
+    batch.failed = batch.total - batch.completed
+    batch.move_to(batch.ending)
+    return True

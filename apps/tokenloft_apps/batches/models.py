@@ -1,0 +1,133 @@
+import secrets
+from datetime import timedelta
+
+from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+
+from tokenloft_apps.tenants.models import ApiKey, Project
+
+COMPLETION_WINDOW = timedelta(hours=24)
+FILE_LIFE_SECONDS = 30 * 86_400
+
+
+def new_file_id() -> str:
+    return f"file-{secrets.token_hex(12)}"
+
+
+def new_batch_id() -> str:
+    return f"batch_{secrets.token_hex(12)}"
+
+
+class File(models.Model):
+    """The row is made before the content and removed after it, so a crash leaves nothing that the sweep misses."""
+
+    id = models.CharField(primary_key=True, max_length=40, default=new_file_id, editable=False)
+    project = models.ForeignKey(Project, models.PROTECT, related_name="+")
+    purpose = models.CharField(max_length=20)  # batch or batch_output
+    filename = models.CharField(max_length=255)
+    size = models.PositiveBigIntegerField()
+    ready = models.BooleanField(default=False)
+    created_at = models.DateTimeField(default=timezone.now)
+    expires_at = models.DateTimeField(db_index=True)  # deleting a file sets it to the present
+
+    def __str__(self) -> str:
+        return self.id
+
+    @property
+    def path(self) -> str:
+        """In Django's storage."""
+        return f"files/{self.id}"
+
+
+class Batch(models.Model):
+    class Status(models.TextChoices):
+        VALIDATING = "validating"
+        IN_PROGRESS = "in_progress"
+        FINALIZING = "finalizing"
+        CANCELLING = "cancelling"
+        COMPLETED = "completed"
+        FAILED = "failed"
+        EXPIRED = "expired"
+        CANCELLED = "cancelled"
+
+    id = models.CharField(primary_key=True, max_length=40, default=new_batch_id, editable=False)
+    project = models.ForeignKey(Project, models.PROTECT, related_name="+")
+    key = models.ForeignKey(ApiKey, models.PROTECT, related_name="+")  # its lines run, and are billed, as this key
+    endpoint = models.CharField(max_length=40)
+    model = models.CharField(max_length=200, blank=True)  # if all lines name the same
+    metadata = models.JSONField(null=True, blank=True)
+
+    # Ids and not foreign keys, because a batch outlives its files.
+    input_file_id = models.CharField(max_length=40)
+    output_file_id = models.CharField(max_length=40, blank=True)
+    error_file_id = models.CharField(max_length=40, blank=True)
+    input_size = models.PositiveBigIntegerField()
+    output_life_seconds = models.PositiveIntegerField(default=FILE_LIFE_SECONDS)
+
+    status = models.CharField(max_length=12, choices=Status, default=Status.VALIDATING)
+    ending = models.CharField(max_length=12, blank=True)  # the last status, once it is known. No line starts after that
+    errors = models.JSONField(default=list, blank=True)
+    is_open = models.BooleanField(default=True)  # until it has ended and its lines are deleted
+    busy_until = models.DateTimeField(null=True)  # saves doing a slow step twice; nothing else depends on it
+
+    total = models.PositiveIntegerField(default=0)
+    completed = models.PositiveIntegerField(default=0)
+    failed = models.PositiveIntegerField(default=0)
+    input_tokens = models.PositiveBigIntegerField(default=0)
+    cached_tokens = models.PositiveBigIntegerField(default=0)
+    output_tokens = models.PositiveBigIntegerField(default=0)
+    reasoning_tokens = models.PositiveBigIntegerField(default=0)
+
+    created_at = models.DateTimeField(default=timezone.now)
+    expires_at = models.DateTimeField()
+    in_progress_at = models.DateTimeField(null=True)
+    finalizing_at = models.DateTimeField(null=True)
+    cancelling_at = models.DateTimeField(null=True)
+    completed_at = models.DateTimeField(null=True)
+    failed_at = models.DateTimeField(null=True)
+    expired_at = models.DateTimeField(null=True)
+    cancelled_at = models.DateTimeField(null=True)
+
+    class Meta:
+        verbose_name_plural = "batches"
+        indexes = [models.Index(name="batches_batch_open", fields=["created_at"], condition=Q(is_open=True))]
+
+    def __str__(self) -> str:
+        return self.id
+
+    @classmethod
+    def locked(cls, batch_id: str, *statuses: str) -> "Batch | None":
+        """Every change to a batch starts here, in a transaction. None if it has none of these statuses any more."""
+        return cls.objects.select_for_update(no_key=True).filter(id=batch_id, status__in=statuses).first()
+
+    def move_to(self, status: str, ending: str = "") -> None:
+        self.status, self.ending, self.busy_until = status, ending or self.ending, None
+        setattr(self, f"{status}_at", timezone.now())
+        self.save()
+
+
+class Line(models.Model):
+    """A request of an open batch. Users' text is JSON as bytes, because PostgreSQL's text cannot hold a NUL."""
+
+    class State(models.TextChoices):
+        WAITING = "waiting"
+        RUNNING = "running"
+        COMPLETED = "completed"
+        FAILED = "failed"
+
+    batch = models.ForeignKey(Batch, models.CASCADE, related_name="lines", db_index=False)
+    number = models.PositiveIntegerField()  # in the input file
+    custom_id = models.BinaryField()
+    state = models.CharField(max_length=10, choices=State, default=State.WAITING)
+    server_id = models.CharField(max_length=32, blank=True)  # of the latest attempt
+    request_id = models.CharField(max_length=40, blank=True)  # the same
+    failures = models.PositiveSmallIntegerField(default=0)  # attempts in which the server failed or died
+    content = models.BinaryField()  # the request's body, and once it is answered, the `response` of its output line
+
+    class Meta:
+        constraints = [models.UniqueConstraint(name="batches_line_once", fields=["batch", "number"])]
+        indexes = [models.Index(name="batches_line_state", fields=["batch", "state", "number"])]
+
+    def __str__(self) -> str:
+        return f"line {self.number} of {self.batch_id}"

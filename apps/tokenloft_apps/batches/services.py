@@ -1,0 +1,54 @@
+"""What the API and the dashboard do to batches."""
+
+from functools import partial
+
+from django.conf import settings
+from django.db import transaction
+from django.db.models import Sum
+from django.utils import timezone
+
+from tokenloft_apps.batches import files, tasks
+from tokenloft_apps.batches.models import COMPLETION_WINDOW, Batch
+from tokenloft_apps.errors import ApiError
+from tokenloft_apps.tenants.caller import Caller
+
+
+@transaction.atomic
+def create_batch(
+    caller: Caller, input_file_id: str, endpoint: str, metadata: dict[str, str] | None, output_life_seconds: int
+) -> Batch:
+    file = files.find(caller.project_id, input_file_id, "input_file_id")
+    if file.purpose != "batch":
+        raise ApiError(400, "Invalid 'input_file_id': that file is the output of a batch.", param="input_file_id")
+    # An open batch holds a copy of its file, and one file can start any number of them.
+    held = Batch.objects.filter(is_open=True, project=file.project_id).aggregate(size=Sum("input_size", default=0))
+    if held["size"] + file.size > settings.MAX_FILE_BYTES_PER_PROJECT:
+        limit = f"{settings.MAX_FILE_BYTES_PER_PROJECT:,} bytes"
+        message = f"This project's unfinished batches may have {limit} of input. Wait for one to end."
+        raise ApiError(429, message, code="rate_limit_exceeded", headers={"retry-after": "60"})
+    now = timezone.now()
+    batch = Batch.objects.create(
+        project_id=file.project_id,
+        key_id=caller.key_id,
+        endpoint=endpoint,
+        metadata=metadata,
+        input_file_id=file.id,
+        input_size=file.size,
+        output_life_seconds=output_life_seconds,
+        created_at=now,
+        expires_at=now + COMPLETION_WINDOW,
+    )
+    transaction.on_commit(partial(tasks.advance_soon, batch.id))
+    return batch
+
+
+@transaction.atomic
+def cancel_batch(batch_id: str) -> Batch:
+    """From this moment no line of it is answered or billed."""
+    if batch := Batch.locked(batch_id, Batch.Status.VALIDATING, Batch.Status.IN_PROGRESS):
+        batch.move_to(Batch.Status.CANCELLING, ending=Batch.Status.CANCELLED)
+        transaction.on_commit(partial(tasks.advance_soon, batch.id))
+    elif (batch := Batch.objects.get(id=batch_id)).ending != Batch.Status.CANCELLED:
+        message = f"The batch cannot be cancelled, because its status is {batch.status}."
+        raise ApiError(409, message, code="batch_not_cancellable", headers={"x-should-retry": "false"})
+    return batch

@@ -1,0 +1,1 @@
+"""The Responses API, and the responses that it stores."""

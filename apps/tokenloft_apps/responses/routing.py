@@ -1,0 +1,8 @@
+"""The route that Channels serves. Those of stored responses are Django's."""
+
+from django.urls import URLPattern, re_path
+
+from tokenloft_apps.inference.routing import Inference
+from tokenloft_apps.responses.call import ResponseCall
+
+routes: list[URLPattern] = [re_path(r"^v1/responses\Z", Inference.as_asgi(call_type=ResponseCall))]
