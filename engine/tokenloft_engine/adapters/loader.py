@@ -63,12 +63,8 @@ class AdapterLoader:
         self._thread.submit(self._evict, digest)
 
     def _reserve(self, slots: int) -> None:
-        backend, rank = self._model.backend, self._config.max_lora_rank
         for linear in self._linears:
-            for name, columns in linear.columns.items():
-                linear.loras[name] = backend.allocate_lora(
-                    slots, rank, linear.matrix.inputs, columns.stop - columns.start
-                )
+            linear.reserve(slots, self._config.max_lora_rank)
         for norm in self._norms:
             norm.reserve(slots)
 

@@ -36,15 +36,17 @@ def _engine(name: str, kind: type, help_text: str) -> Flag:
 
 
 ENGINE_FLAGS = [
-    _engine("device", str, "auto or cpu."),
+    _engine("device", str, "auto, cpu or cuda. auto takes a CUDA card if there is one."),
     _engine("dtype", str, "auto, float32, bfloat16 or float16. With float32, results equal transformers'."),
     _engine("quantization", str, "int8: store the weights in 8 bits, on the CPU back end."),
     _engine("speculative-tokens", int, "The most tokens to guess ahead by prompt lookup; 0 is off."),
-    _engine("attention-backend", str, "auto, cpu or reference."),
+    _engine("attention-backend", str, "auto, cpu, reference, triton or flash."),
     _engine("max-model-len", int, "Caps every model's context; a shorter one keeps its own."),
     _engine("max-num-seqs", int, "Sequences that a model runs at once."),
-    _engine("max-num-batched-tokens", int, "Tokens that one step computes."),
+    _engine("max-num-batched-tokens", int, "Tokens that one step computes. By default 256 on a CPU, 2048 on a card."),
     _engine("kv-cache-tokens", int, "Each model's KV cache. By default it is sized from the free memory."),
+    _engine("gpu-memory-utilization", float, "The share of the card's memory that all models together may take."),
+    _engine("enforce-eager", bool, "Do not record CUDA graphs."),
     _engine("chat-template", str, "For the first model: a file, or Jinja text in which \\n is a newline."),
     _engine("max-loras", int, "Adapters that one step can mix."),
     _engine("max-lora-rank", int, "The highest rank of an adapter."),

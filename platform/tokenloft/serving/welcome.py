@@ -25,7 +25,7 @@ for chunk in stream:
 _EMBEDDING = 'print(client.embeddings.create(model={model!r}, input="owls").data[0].embedding)\n'
 
 
-def welcome(flags: Namespace, model: BaseModel) -> None:
+def welcome(flags: Namespace, model: BaseModel | None) -> None:
     """Call it in a transaction: credentials that could not be shown are then not kept."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(flags.host, flags.host)
     url = f"http://[{host}]:{flags.port}" if ":" in host else f"http://{host}:{flags.port}"
@@ -42,7 +42,7 @@ def welcome(flags: Namespace, model: BaseModel) -> None:
     logger.info("Ready at %s/v1, with the dashboard at %s/admin/", url, url)
 
 
-def _describe(made: Credentials, url: str, model: BaseModel) -> str:
+def _describe(made: Credentials, url: str, model: BaseModel | None) -> str:
     secrets = {
         "API key": made.api_key,
         "Admin key": made.admin_key,
@@ -56,7 +56,7 @@ def _describe(made: Credentials, url: str, model: BaseModel) -> str:
         *(f"  {name + ':':<11}{value}" for name, value in secrets.items() if value),
         "",
     ]
-    if made.api_key:
+    if made.api_key and model:
         lines += ["Try it in Python, with the openai package:", "", "from openai import OpenAI", ""]
         lines.append(f'client = OpenAI(base_url="{url}/v1", api_key="{made.api_key}")')
         example = _CHAT if model.engine.model.generates else _EMBEDDING
