@@ -1,0 +1,1 @@
+"""`tokenloft bench`: load for any OpenAI-compatible server."""
