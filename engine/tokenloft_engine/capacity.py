@@ -1,4 +1,4 @@
-"""How much memory is free, and how many KV pages an engine gets of it."""
+"""How much host memory is free, and how many KV pages an engine gets of it. For a card, see card.py."""
 
 from pathlib import Path
 
@@ -26,14 +26,20 @@ def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return free
 
 
-def cache_pages(config: EngineConfig, max_length: int, page_size: int, bytes_per_token: int) -> int:
-    free = free_memory()
+def useful_pages(config: EngineConfig, max_length: int, page_size: int) -> int:
+    """As many as were asked for, or else enough for a whole context in every seat."""
+    if config.kv_cache_tokens:
+        return -(-config.kv_cache_tokens // page_size)
+    return config.max_num_seqs * -(-max_length // page_size)
+
+
+def host_pages(config: EngineConfig, max_length: int, page_size: int, page_bytes: int) -> int:
+    free, pages = free_memory(), useful_pages(config, max_length, page_size)
     if config.kv_cache_tokens is None:
-        affordable = int(free * config.kv_memory_fraction) // (bytes_per_token * page_size)
-        return max(1, min(affordable, config.max_num_seqs * -(-max_length // page_size)))
-    if (needed := config.kv_cache_tokens * bytes_per_token) > free:
+        return max(1, min(int(free * config.kv_memory_fraction) // page_bytes, pages))
+    if pages * page_bytes > free:
         raise OutOfRoomError(
-            f"A KV cache of {config.kv_cache_tokens} tokens needs {needed / 2**30:.1f} GiB, "
+            f"A KV cache of {config.kv_cache_tokens} tokens needs {pages * page_bytes / 2**30:.1f} GiB, "
             f"but {free / 2**30:.1f} GiB are free."
         )
-    return -(-config.kv_cache_tokens // page_size)
+    return pages

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,19 +12,22 @@ import torch
 
 from tokenloft_engine.adapters.loader import AdapterLoader
 from tokenloft_engine.adapters.slot_table import SlotTable
-from tokenloft_engine.blocks import BlockPool
-from tokenloft_engine.capacity import cache_pages
+from tokenloft_engine.capacity import host_pages
+from tokenloft_engine.card import card_of
 from tokenloft_engine.config import EngineConfig
-from tokenloft_engine.errors import AdapterError, ContextLengthError, RequestError
-from tokenloft_engine.models.loading import LoadedModel, load_model
+from tokenloft_engine.errors import ContextLengthError, RequestError
+from tokenloft_engine.models.hub import Progress
+from tokenloft_engine.models.loading import LoadedModel, device_for, load_model
 from tokenloft_engine.output import Generation
+from tokenloft_engine.overlap import OverlappedStepper
+from tokenloft_engine.profiling import heaviest_step
 from tokenloft_engine.request import Delta, Request, merge
-from tokenloft_engine.runner import Result, Runner
+from tokenloft_engine.runner import Runner
 from tokenloft_engine.sampling.guided import GrammarCompiler
 from tokenloft_engine.sampling.params import SamplingParams
-from tokenloft_engine.sampling.sampler import NO_TOKEN, Drawn
-from tokenloft_engine.scheduler import Scheduler
-from tokenloft_engine.sequence import Chunk, Sequence
+from tokenloft_engine.scheduler import Scheduler, seats_for
+from tokenloft_engine.sequence import Sequence
+from tokenloft_engine.stepper import Stepper
 from tokenloft_engine.text.chat import ChatTemplate
 from tokenloft_kernels import Plan
 
@@ -55,44 +59,59 @@ class Engine:
         self.adapters = AdapterLoader(self.model, config)
 
         backend, shape = self.model.backend, self.model.shape
+        card, on_cpu = card_of(backend.device), backend.device.type == "cpu"
         self._causal = shape.layers[0].attention.causal
-        # An encoder's sequences are whole in one step, and its pages are only scratch space for that step.
-        budget = max(config.max_num_batched_tokens or 256, 0 if self._causal else self.model.max_length)
-        token_bytes = sum(backend.cache_bytes_per_token(layer.attention) for layer in shape.layers)
-        pages = cache_pages(config, self.model.max_length, backend.page_size, token_bytes)
-        self.max_model_len = min(self.model.max_length, pages * backend.page_size)
+        # On a CPU, a larger step only makes running streams wait longer. An encoder's sequences are whole in one step.
+        budget = config.max_num_batched_tokens or (256 if on_cpu else 2048)
+        budget = max(budget, 0 if self._causal else self.model.max_length)
+        free_rows = (3 if config.quantization else 5) if on_cpu else 32
+
+        page_bytes = backend.page_size * sum(backend.cache_bytes_per_token(layer.attention) for layer in shape.layers)
+        pages = 1 if card else host_pages(config, self.model.max_length, backend.page_size, page_bytes)
+        seats = seats_for(config.max_num_seqs, budget)
+        plan = Plan(budget, seats, self.model.max_length, backend.page_size, backend.device)
+        self._runner = runner = Runner(self.model, self.pooling, plan, pages)
+        if card:
+            card.admit(runner, heaviest_step(runner, self.tokenizer), page_bytes, config)
+        self.max_model_len = min(self.model.max_length, runner.pool.pages * backend.page_size)
         if self.max_model_len < self.model.max_length:
             logger.warning("The KV cache holds %d tokens, so the context is cut to that.", self.max_model_len)
 
         slots = SlotTable(config.max_loras, self.adapters.fill)
-        free_rows = (3 if config.quantization else 5) if backend.device.type == "cpu" else 32
-        self._scheduler = Scheduler(BlockPool(pages, backend.page_size), slots, config.max_num_seqs, budget, free_rows)
-        plan = Plan(budget, self._scheduler.seats, self.max_model_len, backend.page_size, backend.device)
-        self._runner = Runner(self.model, self.pooling, plan, pages)
-        self._speculative_tokens = config.speculative_tokens
-        self._generations: dict[str, Generation] = {}
-        self._deltas: list[Delta] = []
-        self.computed_tokens = self._generated_tokens = 0
+        self._scheduler = Scheduler(runner.pool, slots, seats, budget, free_rows)
+        stepper = OverlappedStepper if backend.queues_work else Stepper
+        self._stepper = stepper(self._scheduler, runner, config.speculative_tokens)
+        self._generations = self._stepper.generations
+        self._turn = card.lock if card else nullcontext()
 
     @classmethod
-    def load(cls, source: str | Path, config: EngineConfig | None = None) -> "Engine":
-        """`source` is a hub id or a folder."""
+    def load(cls, source: str | Path, config: EngineConfig | None = None, progress: Progress | None = None) -> "Engine":
+        """`source` is a hub id or a folder. Any thread may call it while other engines step."""
         config = config or EngineConfig()
-        return cls(load_model(source, config), config)
+
+        def load() -> Engine:
+            return cls(load_model(source, config, progress=progress), config)
+
+        card = card_of(device_for(config))
+        return card.load(load) if card else load()
 
     @property
     def busy(self) -> bool:
-        return bool(self._generations or self._deltas)
+        return bool(self._generations or self._stepper.deltas)
+
+    @property
+    def computed_tokens(self) -> int:
+        return self._stepper.computed_tokens
 
     @property
     def only_background(self) -> bool:
         return self._scheduler.only_background
 
     def stats(self) -> Stats:
-        scheduler, pool, running = self._scheduler, self._scheduler.pool, len(self._scheduler.running)
+        scheduler, pool, running = self._scheduler, self._runner.pool, len(self._scheduler.running)
         used, size = (pool.pages - pool.free) * pool.page_size, pool.pages * pool.page_size
         waiting = len(self._generations) - running
-        tokens = scheduler.prompt_tokens, scheduler.cached_tokens, self._generated_tokens
+        tokens = scheduler.prompt_tokens, scheduler.cached_tokens, self._stepper.generated_tokens
         return Stats(running, waiting, used, size, scheduler.preemptions, tuple(scheduler.slots.digests), *tokens)
 
     def room_for(self, request: Request) -> int:
@@ -131,7 +150,7 @@ class Engine:
     def abort(self, request_id: str) -> None:
         """The next step reports it as ended. Like `extend` and `cap`, does nothing to a request that has ended."""
         if generation := self._generations.get(request_id):
-            self._report(generation, generation.finish("abort"))
+            self._stepper.report(generation, generation.finish("abort"))
 
     def extend(self, request_id: str, tokens: int) -> None:
         """Adds to a request's allowance."""
@@ -145,7 +164,7 @@ class Engine:
             paused, generation.failure_at_limit = generation.sequence.paused, error
             generation.sequence.max_tokens = int(generation.sequence.allowance)
             if paused:
-                self._report(generation, generation.finish("length"))
+                self._stepper.report(generation, generation.finish("length"))
 
     def retire_adapter(self, digest: str) -> None:
         """Frees the memory of an adapter that is unlikely to be asked for again."""
@@ -154,14 +173,8 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Delta]:
-        for sequence in self._scheduler.running:
-            if failure := self._scheduler.slots.failure(sequence.adapter_slot):
-                self._fail(self._generations[sequence.request.id], failure)
-        chunks = sorted(self._scheduler.plan(), key=lambda chunk: chunk.sequence.adapter_slot)
-        if chunks:
-            self._compute(self._speculate([(chunk, self._generations[chunk.sequence.request.id]) for chunk in chunks]))
-        deltas, self._deltas = self._deltas, []
-        return deltas
+        with self._turn:
+            return self._stepper.step()
 
     def generate(self, requests: Iterable[Request]) -> list[Delta]:
         """Runs requests to their ends, and returns each one's whole output."""
@@ -184,76 +197,3 @@ class Engine:
         )
         if output.error:
             raise RuntimeError(output.error)
-
-    def _speculate(self, work: list[tuple[Chunk, Generation]]) -> list[tuple[Chunk, Generation]]:
-        """A step costs about max(its rows, the free rows), so a guess pays if its chance is above rows / free rows."""
-        rows, free_rows = sum(chunk.end - chunk.start for chunk, _ in work), self._scheduler.free_rows
-        most = min(self._speculative_tokens, (self._scheduler.max_tokens - rows) // len(work))
-        if not most or rows > len(work) or rows >= free_rows:
-            return work
-        return [
-            (self._scheduler.with_draft(chunk, generation.drafter.propose(most, rows / free_rows)), generation)
-            if generation.drafter and chunk.reaches_end and chunk.sequence.generated
-            else (chunk, generation)
-            for chunk, generation in work
-        ]
-
-    def _compute(self, work: list[tuple[Chunk, Generation]]) -> None:
-        try:
-            results = self._runner.run(work)
-        except Exception as error:
-            if len(work) == 1:
-                self._fail(work[0][1], error)
-                return
-            results = None
-        if results is None:  # halving finds the requests at fault, and lets the others go on
-            self._compute(work[: len(work) // 2])
-            self._compute(work[len(work) // 2 :])
-            return
-        for (chunk, generation), result in zip(work, results, strict=True):
-            try:
-                self._record(chunk, generation, result)
-            except Exception as error:
-                self._fail(generation, error)
-
-    def _record(self, chunk: Chunk, generation: Generation, result: Result) -> None:
-        sequence, request = chunk.sequence, generation.request
-        self.computed_tokens += chunk.end - chunk.start
-        self._scheduler.record(chunk)
-        generation.pooled = result.pooled
-        if generation.scores_prompt:
-            generation.prompt_logprobs += result.prompt_logprobs
-            scored = len(generation.prompt_logprobs)
-            sequence.needed_from = sequence.virtual + scored - 1 if scored < len(request.prompt) else math.inf
-
-        if result.drawn:
-            self._add_tokens(chunk, generation, result.drawn)
-        elif chunk.reaches_end and result.pooled is not None:
-            embedding = self.pooling.finish(result.pooled, chunk.end)
-            self._report(generation, generation.finish("stop", delta=Delta(request.id, embedding=embedding)))
-        elif chunk.reaches_end:
-            self._report(generation, generation.finish("length"))
-
-    def _add_tokens(self, chunk: Chunk, generation: Generation, drawn: list[Drawn]) -> None:
-        """The first is certain. Each later one holds only if the draft had guessed the one before it."""
-        for ahead, (token, logprob) in enumerate(drawn):
-            if token == NO_TOKEN:
-                raise RequestError("No token is possible: all are ruled out, or the model's output is not finite.")
-            self._report(generation, delta := generation.add_token(token, logprob))
-            if delta.finish_reason or (token,) != chunk.draft[ahead : ahead + 1]:
-                return
-            self._scheduler.record(Chunk(chunk.sequence, chunk.end + ahead, chunk.end + ahead + 1))
-
-    def _fail(self, generation: Generation, error: BaseException) -> None:
-        message = str(error)
-        if not isinstance(error, RequestError | AdapterError):
-            logger.error("Request %s failed", generation.request.id, exc_info=error)
-            message = f"The model failed on this request ({type(error).__name__}). The server's log has the details."
-        self._report(generation, generation.finish("error", message))
-
-    def _report(self, generation: Generation, delta: Delta) -> None:
-        self._deltas.append(delta)
-        self._generated_tokens += len(delta.token_ids)
-        if delta.finish_reason:
-            del self._generations[delta.request_id]
-            self._scheduler.remove(generation.sequence)

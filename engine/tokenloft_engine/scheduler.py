@@ -5,13 +5,17 @@ Sequences that lack a single token come first. The rest of the budget goes to th
 Background sequences are scheduled by the same rules, on what is left after that.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain
 
 from tokenloft_engine.adapters.slot_table import SlotTable
 from tokenloft_engine.blocks import BlockPool
 from tokenloft_engine.fairness import LEAD, Account, Accounts
 from tokenloft_engine.sequence import Chunk, Sequence
+
+
+def seats_for(max_sequences: int, max_tokens: int) -> int:
+    return min(max_sequences, max(1, max_tokens - 1))  # a full house still leaves a token for a newcomer
 
 
 class Scheduler:
@@ -22,7 +26,7 @@ class Scheduler:
     ) -> None:
         """`free_rows` is how many tokens a step computes in the time that it takes just to read the weights."""
         self.pool, self.slots, self.max_tokens, self.free_rows = pool, slots, max_tokens, min(free_rows, max_tokens)
-        self.seats = min(max_sequences, max(1, max_tokens - 1))  # a full house still leaves a token for a newcomer
+        self.seats = seats_for(max_sequences, max_tokens)
         self.preemptions = self.prompt_tokens = self.cached_tokens = 0
         self._foreground, self._background = Accounts(), Accounts()
         self._parked: set[Sequence] = set()  # paused and without a seat: they must not hold up their tenant's queue
@@ -67,6 +71,21 @@ class Scheduler:
             # More rows than the free ones would slow down somebody who is watching.
             self._share_out(self._background, self.free_rows - self._rows() if self._planned else self.max_tokens)
         return list(self._planned.values())
+
+    def plan_ahead(self, awaited: Collection[Sequence]) -> list[Chunk]:
+        """Plans as if each of these sequences already had the token that is being drawn for it."""
+        for sequence in awaited:
+            sequence.tokens.append(-1)
+        chunks = self.plan()
+        for sequence in awaited:
+            sequence.drop_last_token(self.pool.page_size)
+        return chunks
+
+    def move_to(self, pool: BlockPool) -> None:
+        """Goes on with a new, empty cache."""
+        for sequence in self.running:
+            self._preempt(sequence)
+        self.pool = pool
 
     def with_draft(self, chunk: Chunk, draft: tuple[int, ...]) -> Chunk:
         """Adds as much of a draft as fits the free pages: nobody is pre-empted for a guess."""
@@ -118,7 +137,9 @@ class Scheduler:
                     contenders = [each for each in contenders if each in newcomers]
 
     def _ready(self, sequence: Sequence) -> bool:
-        return not sequence.paused and self.slots.is_loaded(sequence.adapter_slot)
+        # With overlap, a sequence can be wholly computed and still wait for its last result.
+        lacks_work = sequence.computed == len(sequence.tokens)
+        return not (lacks_work or sequence.paused) and self.slots.is_loaded(sequence.adapter_slot)
 
     def _spend(self, sequence: Sequence, budget: int) -> int:
         end, size = min(len(sequence.tokens), sequence.computed + budget), self.pool.page_size

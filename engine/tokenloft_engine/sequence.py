@@ -51,6 +51,10 @@ class Sequence:
             self._hashes.append(hashlib.sha256(self._hashes[-1] + tokens.tobytes()).digest())
         return self._hashes[index + 1]
 
+    def drop_last_token(self, page_size: int) -> None:
+        self.tokens.pop()
+        del self._hashes[len(self.tokens) // page_size + 1 :]
+
 
 class Chunk(NamedTuple):
     """The positions of one sequence that a step computes."""

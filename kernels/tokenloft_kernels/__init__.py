@@ -15,7 +15,8 @@ from tokenloft_kernels.backend import (
     Truncation,
 )
 from tokenloft_kernels.plan import Plan, Span
-from tokenloft_kernels.selection import BACKENDS, create_backend, usable_backends
+from tokenloft_kernels.selection import BACKENDS, choose_device, create_backend, usable_backends
+from tokenloft_kernels.transfer import Download, Ticket, Upload
 
 __all__ = [
     "BACKENDS",
@@ -23,6 +24,7 @@ __all__ = [
     "AttentionSpec",
     "Backend",
     "BackendError",
+    "Download",
     "Forward",
     "KVCache",
     "Lora",
@@ -32,7 +34,10 @@ __all__ = [
     "Plan",
     "Rotary",
     "Span",
+    "Ticket",
     "Truncation",
+    "Upload",
+    "choose_device",
     "create_backend",
     "usable_backends",
 ]

@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
-from tokenloft_kernels.transfer import upload_together
+from tokenloft_kernels.transfer import Upload, is_remote
 
 
 class Span(NamedTuple):
@@ -42,7 +40,7 @@ class Plan:
         sizes = [max_tokens] * 4 + [max_sequences + 1] * 3
         sizes = [-(-size // 4) * 4 for size in sizes] + [max_sequences * max_pages]  # each starts on 16 bytes
         host = torch.zeros(sum(sizes), dtype=torch.int32)
-        self._device, self._is_remote = device, device != torch.device("cpu")
+        self._device, self._is_remote = device, is_remote(device)
         whole = torch.zeros_like(host, device=device) if self._is_remote else host
         self._host_vectors, self._vectors = host.numpy()[: -sizes[-1]], whole[: -sizes[-1]]
         self._arrays = np.split(host.numpy(), list(accumulate(sizes[:-1])))
@@ -64,8 +62,8 @@ class Plan:
         """Each sequence has one new token."""
         return self.longest_span == 1
 
-    def fill(self, spans: Sequence[Span], extras: Sequence[NDArray[Any]] = ()) -> list[Tensor]:
-        """Returns `extras` as tensors on the device. They travel in the one copy that takes the plan there."""
+    def fill(self, spans: Sequence[Span], upload: Upload | None = None) -> None:
+        """Adds the plan to `upload` and sends that, so that a step needs only one copy."""
         # NumPy, because each torch call would hand the GIL to the event loop and wait to get it back.
         token_ids, positions, cache_slots, adapter_slots, query_starts, context_lengths, _, page_table = self._arrays
         sizes = [len(span.token_ids) for span in spans]
@@ -84,27 +82,29 @@ class Plan:
         cache_slots[rows] = page_table[owner, page] * self.page_size + offset
         adapter_slots[rows] = np.array([span.adapter_slot for span in spans])[owner]
         self.bucket = next((size for size in self.buckets if size >= self.tokens), None) if self.decoding else None
-        return self._finish(extras)
+        self._finish(upload)
 
     def fill_with_padding(self, bucket: int) -> None:
         """A step that changes no page, to record a graph on."""
         self.spans, self.sequences, self.tokens, self.bucket = (), 0, 0, bucket
         self.shortest_span = self.longest_span = 1
-        self._finish(())
+        self._finish(None)
 
-    def _finish(self, extras: Sequence[NDArray[Any]]) -> list[Tensor]:
+    def _finish(self, upload: Upload | None) -> None:
         _, positions, cache_slots, adapter_slots, query_starts, lengths, context_starts, page_table = self._arrays
         sequences = self.bucket or self.sequences
         if self.bucket:
             spare = slice(self.sequences, self.bucket)
             positions[spare], cache_slots[spare], adapter_slots[spare], lengths[spare] = 0, -1, 0, 1
+            page_table[spare, 0] = 0  # an older entry may lie outside a cache that has shrunk since
             query_starts[: sequences + 1] = np.arange(sequences + 1)
         context_starts[1 : sequences + 1] = lengths[:sequences].cumsum()
         if not self._is_remote:
-            return [torch.from_numpy(array) for array in extras]
+            return
 
         used = slice(sequences), slice(-(-int(lengths[:sequences].max()) // self.page_size))  # the whole can be MBs
-        vectors, table, *sent = upload_together([self._host_vectors, page_table[used], *extras], self._device)
-        self._vectors.copy_(vectors)
-        self.page_table[used] = table
-        return sent
+        upload = upload or Upload(self._device)
+        vectors, table = upload.add(self._host_vectors), upload.add(page_table[used])
+        upload.send()
+        self._vectors.copy_(vectors())
+        self.page_table[used] = table()

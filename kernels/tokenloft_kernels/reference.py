@@ -23,7 +23,7 @@ from tokenloft_kernels.backend import (
     Truncation,
 )
 from tokenloft_kernels.plan import Plan
-from tokenloft_kernels.transfer import upload_together
+from tokenloft_kernels.transfer import is_remote
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: functional.silu,
@@ -58,7 +58,7 @@ class ReferenceBackend(Backend):
 
     def __init__(self, device: torch.device, dtype: torch.dtype, page_size: int = 16) -> None:
         self.device, self.dtype, self.page_size = device, dtype, page_size
-        self.queues_work = device.type != "cpu"
+        self.queues_work = is_remote(device)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
@@ -138,8 +138,8 @@ class ReferenceBackend(Backend):
         return torch.cat(outputs)
 
     def weigh(self, logits: Tensor, truncation: Truncation) -> Tensor:
-        settings = upload_together(truncation, logits.device)
+        settings = (torch.from_numpy(column).to(logits.device) for column in truncation)
         return sampling.weigh(logits, *settings, ranks=sampling.needs_ranking(truncation))
 
     def draw(self, weights: Tensor, uniforms: NDArray[np.float64]) -> list[int]:
-        return sampling.draw(weights, *upload_together([uniforms], weights.device)).tolist()
+        return sampling.draw(weights, torch.from_numpy(uniforms).to(weights.device)).tolist()

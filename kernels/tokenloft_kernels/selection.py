@@ -30,7 +30,7 @@ def usable_backends(
     dtype = _DTYPE_ALIASES.get(dtype, dtype)
     if dtype != "auto" and dtype not in _DTYPES:
         raise BackendError(f"Unknown dtype {dtype!r}: choose from auto, {', '.join(_DTYPES)}.")
-    place = _choose_device(device, name)
+    place = choose_device(device, name)
     if quantization:
         return [_quantized(quantization, name, place, _DTYPES.get(dtype))]
     if name == "auto" and place.type == "cuda":
@@ -42,7 +42,7 @@ def usable_backends(
         raise BackendError(f"The {name} back end cannot be used: {error}.") from None
 
 
-def _choose_device(device: str, backend: str) -> torch.device:
+def choose_device(device: str, backend: str) -> torch.device:
     if device not in _DEVICES:
         hint = " CUDA_VISIBLE_DEVICES picks the card." if device.startswith("cuda") else ""
         raise BackendError(f"Device {device!r} is not supported: choose from {', '.join(_DEVICES)}.{hint}")

@@ -1,6 +1,7 @@
 """Copies between the host and a device that do not make the host wait for the work that is queued there."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -9,7 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+Ticket = Callable[[], Tensor]  # gives a tensor at its destination, once it has been sent
+_HOST = torch.device("cpu")
 _ALIGNMENT = 16  # bytes; Triton compiles a kernel again for a pointer that is aligned to less
+
+
+def is_remote(device: torch.device) -> bool:
+    """`cpu:0` counts too, so that a test can put the CPU in a card's place."""
+    return device != _HOST
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -19,29 +27,61 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.contiguous().pin_memory().to(device, non_blocking=True)
 
 
-def upload_together(arrays: Sequence[NDArray[Any]], device: torch.device) -> list[Tensor]:
-    """Arrays of any types and shapes, in one copy."""
-    starts = [0, *accumulate(-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays)]
-    parcel = torch.empty(starts.pop(), dtype=torch.uint8, pin_memory=device.type == "cuda")
-    staging = parcel.numpy()
-    for array, start in zip(arrays, starts, strict=True):
-        np.copyto(staging[start : start + array.nbytes].view(array.dtype).reshape(array.shape), array)
-    parcel = parcel.to(device, non_blocking=True)
-    return [
-        parcel[start : start + array.nbytes].view(getattr(torch, array.dtype.name)).view(array.shape)
-        for array, start in zip(arrays, starts, strict=True)
-    ]
+class Upload:
+    """Arrays of any types and shapes that go to the device in one copy."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._arrays: list[NDArray[Any]] = []
+        self._sent: list[Tensor] = []
+
+    def add(self, array: NDArray[Any]) -> Ticket:
+        if not is_remote(self._device):
+            return partial(torch.from_numpy, array)
+        self._arrays.append(array)
+        return partial(self._sent.__getitem__, len(self._arrays) - 1)
+
+    def send(self) -> None:
+        if not self._arrays:
+            return
+        starts = [0, *accumulate(-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in self._arrays)]
+        parcel = torch.empty(starts.pop(), dtype=torch.uint8, pin_memory=self._device.type == "cuda")
+        staging = parcel.numpy()
+        for array, start in zip(self._arrays, starts, strict=True):
+            np.copyto(staging[start : start + array.nbytes].view(array.dtype).reshape(array.shape), array)
+        parcel = parcel.to(self._device, non_blocking=True)
+        self._sent[:] = [
+            parcel[start : start + array.nbytes].view(getattr(torch, array.dtype.name)).view(array.shape)
+            for array, start in zip(self._arrays, starts, strict=True)
+        ]
 
 
 class Download:
-    """A tensor on its way to the host. Waiting for it does not wait for work that was queued after it."""
+    """Tensors of int32 or float32 that come to the host in one copy. Waiting does not wait for work queued later."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
-        self._host.copy_(tensor, non_blocking=True)
-        self._arrived = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._tensors: list[Tensor] = []
+        self._received: list[Tensor] = []
+        self._arrival: torch.cuda.Event | None = None
 
-    def wait(self) -> list[Any]:
-        if self._arrived is not None:
-            self._arrived.synchronize()
-        return self._host.tolist()
+    def add(self, tensor: Tensor) -> Ticket:
+        if not is_remote(self._device):
+            return lambda: tensor
+        self._tensors.append(tensor)
+        return partial(self._received.__getitem__, len(self._tensors) - 1)
+
+    def send(self) -> None:
+        if self._tensors:
+            words = torch.cat([tensor.flatten().view(torch.int32) for tensor in self._tensors])
+            parcel = torch.empty(len(words), dtype=torch.int32, pin_memory=words.is_cuda)
+            parts = parcel.copy_(words, non_blocking=True).split([tensor.numel() for tensor in self._tensors])
+            self._received[:] = [
+                part.view(tensor.dtype).view(tensor.shape) for part, tensor in zip(parts, self._tensors, strict=True)
+            ]
+        if self._device.type == "cuda":  # even with nothing to copy, or the host would run far ahead in a long prompt
+            self._arrival = torch.cuda.current_stream().record_event()
+
+    def wait(self) -> None:
+        if self._arrival is not None:
+            self._arrival.synchronize()

@@ -1,8 +1,5 @@
 """One layer of a transformer, in all the arrangements that the families use."""
 
-from dataclasses import replace
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -17,8 +14,7 @@ class Block(Layer):
     def __init__(self, checkpoint: Checkpoint, backend: Backend, shape: Shape, names: Names, index: int) -> None:
         super().__init__()
         self.backend, self.shape, self.index = backend, shape, index
-        self.attention, rotary = shape.layers[index].attention, shape.layers[index].rotary
-        self.rotary = rotary and replace(rotary, cos=rotary.cos.to(backend.device), sin=rotary.sin.to(backend.device))
+        self.attention, self.rotary = shape.layers[index].attention, shape.layers[index].rotary
         prefix, hidden, head_size = f"{names.root}.{names.layer}.{index}", shape.hidden_size, self.attention.head_size
         self.query_width, self.key_width = self.attention.heads * head_size, self.attention.kv_heads * head_size
 
@@ -44,14 +40,16 @@ class Block(Layer):
         self.mlp_out_norm = norm(names.mlp_out_norm)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        add, norm = self.backend.add, partial(apply_norm, batch=batch)
+        """Returns only the rows that `batch.wanted` names, if it names any."""
+        normed = x if self.shape.post_norm else apply_norm(self.attention_norm, x, batch)
+        attended = self.attend(normed, batch)
+        x, normed, batch = batch.pick(x), batch.pick(normed), batch.picked()
         if self.shape.post_norm:
-            x = norm(self.attention_norm, add(x, self.attend(x, batch)))
-            return norm(self.mlp_norm, add(x, self.feed_forward(x, batch)))
-        normed = norm(self.attention_norm, x)
-        x = add(x, norm(self.attention_out_norm, self.attend(normed, batch)))
-        normed = norm(self.mlp_norm, x) if self.mlp_norm else normed
-        return add(x, norm(self.mlp_out_norm, self.feed_forward(normed, batch)))
+            _, x = self._add_norm(x, attended, self.attention_norm, batch)
+            return self._add_norm(x, self.feed_forward(x, batch), self.mlp_norm, batch)[1]
+        x, renormed = self._add_norm(x, apply_norm(self.attention_out_norm, attended, batch), self.mlp_norm, batch)
+        fed = self.feed_forward(renormed if self.mlp_norm else normed, batch)
+        return self.backend.add(x, apply_norm(self.mlp_out_norm, fed, batch))
 
     def attend(self, x: Tensor, batch: Batch) -> Tensor:
         qkv = self.qkv(x, batch.slots)  # [tokens, q | k | v]
@@ -63,11 +61,17 @@ class Block(Layer):
         if self.rotary:
             self.backend.rotate(queries_and_keys, self.attention.head_size, self.rotary, batch.plan)
         attended = self.backend.attend(qkv, batch.caches[self.index], self.attention, batch.plan)
-        return self.attention_out(attended, batch.slots)
+        return self.attention_out(batch.pick(attended), batch.picked().slots)
 
     def feed_forward(self, x: Tensor, batch: Batch) -> Tensor:
         activated = self.backend.activate(self.mlp_in(x, batch.slots), self.shape.activation, self.shape.gated)
         return self.mlp_out(activated, batch.slots)
+
+    def _add_norm(self, x: Tensor, y: Tensor, norm: Norm | None, batch: Batch) -> tuple[Tensor, Tensor]:
+        if norm and batch.stock:
+            return self.backend.add_norm(x, y, norm.spec, batch.slots)
+        total = self.backend.add(x, y)
+        return total, apply_norm(norm, total, batch)
 
 
 def apply_norm(norm: Norm | None, x: Tensor, batch: Batch) -> Tensor:

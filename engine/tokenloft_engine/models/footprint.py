@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import torch
-
 from tokenloft_engine.capacity import free_memory
+from tokenloft_engine.card import card_of
 from tokenloft_engine.config import EngineConfig
 from tokenloft_engine.errors import OutOfRoomError
 from tokenloft_kernels import Backend
@@ -22,8 +21,9 @@ def require_room(bytes_on_disk: int, settings: dict[str, Any], config: EngineCon
     elif backend.name == "cpu":  # its kernels widen each weight as they read it
         held = 2 if config.dtype in _HALF_WIDTH else stored
     needed = bytes_on_disk * held / stored * _MARGIN
-    free = torch.cuda.mem_get_info(backend.device)[0] if backend.device.type == "cuda" else free_memory()
-    if needed > free:
+    if card := card_of(backend.device):
+        card.make_room(int(needed), config)
+    elif needed > (free := free_memory()):
         raise OutOfRoomError(
             f"The model would not fit in memory: it needs about {needed / 2**30:.1f} GiB, "
             f"and {free / 2**30:.1f} GiB are free."

@@ -1,17 +1,16 @@
 """The modules that hold weights. Each knows its name in the checkpoint, which is how adapters find it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, groupby
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tokenloft_engine.batch import Batch
 from tokenloft_engine.models.checkpoint import Checkpoint
 from tokenloft_engine.models.shape import Shape
-from tokenloft_kernels import Backend, Lora, LoraSlots, Matrix, NormSpec
+from tokenloft_kernels import Backend, Lora, LoraSlots, Matrix, NormSpec, Plan
 
 
 class Layer(nn.Module):
@@ -67,8 +66,8 @@ class Linear(Layer):
         return out
 
     def add_loras(self, x: Tensor, out: Tensor, slots: Tensor) -> None:
-        for name, held in self.loras.items():
-            self.backend.add_lora(x, out[:, self.columns[name]], held, slots)
+        if self.loras:
+            self.backend.add_loras(x, out, [(self.columns[name], held) for name, held in self.loras.items()], slots)
 
 
 class Norm(Layer):
@@ -116,10 +115,14 @@ class TokenEmbedding(Layer):
         out = self.backend.lookup(self.table, plan.token_ids, plan.tokens)
         if self.scale != 1:
             out *= self.scale
-        for slot in {span.adapter_slot for span in plan.spans} if batch.adapted else ():
+        if batch.adapted and any(self.changes.copy().values()):  # a copy, because the adapters' thread writes to it
+            self._apply_changes(out, plan)
+        return out
+
+    def _apply_changes(self, out: Tensor, plan: Plan) -> None:
+        for slot, rows in _runs(span.adapter_slot for span in plan.spans for _ in span.token_ids):
             if (change := self.changes.get(slot)) is None:
                 continue
-            rows = (plan.adapter_slots[: plan.tokens] == slot).nonzero()[:, 0]
             ids = plan.token_ids[rows]
             if change.table:
                 out[rows] = self.backend.lookup(change.table, ids, len(ids)) * self.scale
@@ -127,10 +130,13 @@ class TokenEmbedding(Layer):
                 out[rows] += lora.down.T[ids] @ lora.up.T * self.scale
                 if lora.gain is not None:
                     out[rows] *= lora.gain
-            if change.virtual_tokens is not None:
-                virtual = rows[plan.positions[rows] < len(change.virtual_tokens)]
-                out[virtual] = change.virtual_tokens[plan.positions[virtual]]
-        return out
+        row = 0
+        for span in plan.spans:
+            change = self.changes.get(span.adapter_slot)
+            if change and change.virtual_tokens is not None and span.start < len(change.virtual_tokens):
+                virtual = change.virtual_tokens[span.start : span.start + len(span.token_ids)]
+                out[row : row + len(virtual)] = virtual
+            row += len(span.token_ids)
 
 
 class Head(Layer):
@@ -141,10 +147,17 @@ class Head(Layer):
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         backend, logits = self.projection.backend, self.projection(hidden, None)
-        if any(batch.logit_slots):
-            slots = torch.from_numpy(np.array(batch.logit_slots, np.int32)).to(backend.device)
-            for slot in set(batch.logit_slots):
+        if any(batch.logit_slots) and (slots := batch.slots) is not None:
+            for slot, rows in _runs(batch.logit_slots):
                 if replacement := self.replacements.get(slot):
-                    logits[slots == slot] = backend.linear(hidden[slots == slot], replacement)
+                    logits[rows] = backend.linear(hidden[rows], replacement)
             self.projection.add_loras(hidden, logits, slots)
         return logits
+
+
+def _runs(slots: Iterable[int]) -> Iterator[tuple[int, slice]]:
+    """Each run of rows with one slot. Found on the host, where a mask on the device would have to be read back."""
+    end = 0
+    for slot, run in groupby(slots):
+        start, end = end, end + len(list(run))
+        yield slot, slice(start, end)

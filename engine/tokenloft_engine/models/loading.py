@@ -1,10 +1,13 @@
 """From a folder or a hub id to a model that is ready to run."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from tokenloft_engine.config import EngineConfig
@@ -16,7 +19,8 @@ from tokenloft_engine.models.pooling import Pooling
 from tokenloft_engine.models.registry import ModelRegistry
 from tokenloft_engine.models.transformer import Transformer
 from tokenloft_engine.text.tokenizer import Tokenizer
-from tokenloft_kernels import Backend, BackendError, create_backend
+from tokenloft_kernels import Backend, BackendError, choose_device, usable_backends
+from tokenloft_kernels.selfcheck import first_that_passes
 
 
 @dataclass(frozen=True)
@@ -30,10 +34,7 @@ class LoadedModel:
 def load_model(
     source: str | Path, config: EngineConfig, backend: Backend | None = None, progress: Progress | None = None
 ) -> LoadedModel:
-    try:
-        backend = backend or create_backend(config.attention_backend, config.device, config.dtype, config.quantization)
-    except BackendError as error:
-        raise ModelError(str(error)) from None
+    backends = [backend] if backend else _usable_backends(config)
     folder = fetch_model(source)
     settings = _read_json(folder / "config.json")
     if "quantization_config" in settings:
@@ -46,7 +47,12 @@ def load_model(
 
     pooling = Pooling.load(folder, causal=model_class.names.head is not None)
     max_length = min(filter(None, [model_class.context_length(model_config), pooling.max_length, config.max_model_len]))
-    require_room(bytes_on_disk(folder), settings, config, backend)
+    require_room(bytes_on_disk(folder), settings, config, backends[0])
+    backend = backends[0]
+    if backend.needs_check:
+        with _as_model_error():
+            layers = model_class.describe(model_config, max_length).layers
+            backend = first_that_passes(backends, [layer.attention for layer in layers])
     checkpoint = Checkpoint(folder, model_class.names.root, progress)
     model = model_class(model_config, checkpoint, backend, max_length, generates)
     if not generates:
@@ -54,6 +60,27 @@ def load_model(
     fingerprint = checkpoint.finish(model_class.names.unused)
     tokenizer = Tokenizer.load(folder, model.shape.vocab_size, _eos_ids(folder, settings))
     return LoadedModel(model, tokenizer, pooling, fingerprint)
+
+
+def device_for(config: EngineConfig) -> torch.device:
+    with _as_model_error():
+        return choose_device(config.device, config.attention_backend)
+
+
+def _usable_backends(config: EngineConfig) -> list[Backend]:
+    with _as_model_error():
+        backends = usable_backends(config.attention_backend, config.device, config.dtype, config.quantization)
+    for backend in backends:
+        backend.graphs = backend.graphs and not config.enforce_eager
+    return backends
+
+
+@contextmanager
+def _as_model_error() -> Iterator[None]:
+    try:
+        yield
+    except BackendError as error:
+        raise ModelError(str(error)) from None
 
 
 def _choose_class(architectures: list[str], folder: Path) -> tuple[type[Transformer], bool]:

@@ -1,6 +1,8 @@
 """The two statements that make a model family: what its layers are like, and what its weights are called."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import torch
 
 from tokenloft_engine.errors import ModelError
 from tokenloft_kernels import Activation, AttentionSpec, Rotary
@@ -55,6 +57,12 @@ class Shape:
     position_offset: int = 0  # unused rows at the top of the position table
     token_types: int = 0
     final_norm: bool = True
+
+    def to(self, device: torch.device) -> "Shape":
+        """Layers that share a rotary table still do: at a context of 128k it takes 64 MiB."""
+        tables = {id(layer.rotary): layer.rotary for layer in self.layers if layer.rotary}
+        moved = {key: replace(each, cos=each.cos.to(device), sin=each.sin.to(device)) for key, each in tables.items()}
+        return replace(self, layers=tuple(replace(layer, rotary=moved.get(id(layer.rotary))) for layer in self.layers))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,7 +30,7 @@ class Transformer(Layer):
     def __init__(self, config: Any, checkpoint: Checkpoint, backend: Backend, max_length: int, generates: bool) -> None:
         super().__init__()
         self.config, self.backend, self.max_length = config, backend, max_length
-        self.shape = shape = self.describe(config, max_length)
+        self.shape = shape = self.describe(config, max_length).to(backend.device)
         names, hidden, width = self.names, shape.hidden_size, shape.embedding_size or shape.hidden_size
 
         def table(name: str | None, rows: int, columns: int = hidden) -> Tensor:
@@ -82,9 +82,17 @@ class Transformer(Layer):
         return x
 
     def run_layers(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.run_last_layer(self.run_early_layers(x, batch), batch)
+
+    def run_early_layers(self, x: Tensor, batch: Batch) -> Tensor:
         x = apply_norm(self.embedding_norm, x, batch)
-        for layer in self.layers:
+        for layer in list(self.layers)[:-1]:
             x = layer(x, batch)
+        return x
+
+    def run_last_layer(self, x: Tensor, batch: Batch) -> Tensor:
+        """No later layer attends to its outputs, so after its attention it can leave out the rows that nobody reads."""
+        x, batch = self.layers[-1](x, batch), batch.picked()
         x = apply_norm(self.final_norm, x, batch)
         return self.project_out(x, batch.slots) if self.project_out else x
 
@@ -116,7 +124,7 @@ def is_capturable(model: Transformer) -> bool:
         hooked = module._forward_hooks or module._forward_pre_hooks
         return not hooked and all(home.startswith(f"{__package__}.") for home in homes)
 
-    return is_stock(model, "forward", "run_layers") and all(
+    return is_stock(model, "forward", "run_layers", "run_early_layers", "run_last_layer") and all(
         is_stock(module, "forward", *(("attend", "feed_forward") if isinstance(module, Block) else ()))
         for module in model.modules()
         if type(module) is not nn.ModuleList

@@ -1,4 +1,7 @@
-"""The less common samplers. Each takes one row of probabilities and says which tokens stay."""
+"""The less common samplers. Each takes one row of probabilities and says which tokens stay.
+
+None reads a value back from the device, as indexing with a tensor of no dimensions would.
+"""
 
 import math
 from collections.abc import Callable
@@ -15,11 +18,11 @@ def entropy(probabilities: Tensor) -> Tensor:
     return torch.special.entr(probabilities).sum()  # type: ignore[no-any-return]
 
 
-def dynamic_temperature(logits: Tensor, low: float, high: float, exponent: float) -> float:
+def dynamic_temperature(logits: Tensor, low: float, high: float, exponent: float) -> Tensor:
     """From `low` when the model is sure to `high` when all possible tokens are equally likely."""
-    possible = int(logits.isfinite().sum())
-    uncertainty = float(entropy(logits.softmax(-1))) / math.log(possible) if possible > 1 else 0.0
-    return low + (high - low) * math.pow(min(uncertainty, 1.0), exponent)
+    possible = logits.isfinite().sum()
+    uncertainty = (entropy(logits.softmax(-1)) / possible.log()).where(possible > 1, 0)
+    return low + (high - low) * uncertainty.clamp(max=1).pow(exponent)
 
 
 def top_a(probabilities: Tensor, a: float) -> Tensor:
@@ -30,7 +33,7 @@ def tail_free(probabilities: Tensor, z: float) -> Tensor:
     """Bricken's tail-free sampling: the tail starts where the sorted curve has done a share z of its bending."""
     ranked = probabilities.sort(descending=True).values
     bending = ranked.diff(n=2).abs().cumsum(0)
-    return probabilities >= ranked[(bending <= z * bending[-1]).sum()]
+    return probabilities >= ranked[(bending <= z * bending[-1]).sum(0, keepdim=True)]
 
 
 def epsilon_cutoff(probabilities: Tensor, cutoff: float | Tensor) -> Tensor:
@@ -46,7 +49,7 @@ def typical(probabilities: Tensor, mass: float) -> Tensor:
     """Meister et al., "Locally Typical Sampling": the tokens whose surprise is nearest the entropy."""
     distance = (probabilities.log() + entropy(probabilities)).abs()
     ranked, order = distance.sort()
-    needed = (probabilities[order].cumsum(0) < mass).sum().clamp(max=len(order) - 1)
+    needed = (probabilities[order].cumsum(0) < mass).sum(0, keepdim=True).clamp(max=len(order) - 1)
     return distance <= ranked[needed]
 
 

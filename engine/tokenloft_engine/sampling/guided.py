@@ -1,13 +1,11 @@
 """Guided output: llguidance says which tokens a grammar allows next."""
 
 import json
-import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from tokenloft_engine.errors import RequestError
 from tokenloft_engine.text.tokenizer import Tokenizer
@@ -34,11 +32,11 @@ class Guide:
         """Nothing may follow."""
         return self._matcher.is_stopped()
 
-    def mask(self, logits: Tensor) -> None:
+    def allowed(self) -> NDArray[np.uint8]:
+        """A bit for each token, lowest first."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
-        banned = np.unpackbits(bits, count=len(logits), bitorder="little") == 0
-        logits.masked_fill_(torch.from_numpy(banned).to(logits.device), -math.inf)
+        return bits
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)

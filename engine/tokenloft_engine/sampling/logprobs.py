@@ -2,20 +2,28 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from tokenloft_engine.request import TokenLogprob
+from tokenloft_kernels import Download
 
 _FLOOR = -9999.0  # stands in for minus infinity, which JSON cannot carry
 
 
-def score(logits: Tensor, tokens: Sequence[int], alternatives: Sequence[int]) -> list[TokenLogprob]:
+class Scores:
     """For each row of logits, its token's logprob and that many of the best alternatives."""
-    logprobs = logits.log_softmax(-1).nan_to_num_(nan=_FLOOR).clamp_(min=_FLOOR)
-    chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None]).flatten().tolist()
-    values, ids = (best.tolist() for best in logprobs.topk(min(max(alternatives), logits.shape[1])))
-    return [
-        TokenLogprob(token, chosen[row], tuple(zip(ids[row][:count], values[row][:count], strict=True)))
-        for row, (token, count) in enumerate(zip(tokens, alternatives, strict=True))
-    ]
+
+    def __init__(self, logits: Tensor, tokens: Tensor, alternatives: Sequence[int], download: Download) -> None:
+        logprobs = logits.float().log_softmax(-1).nan_to_num_(nan=_FLOOR).clamp_(min=_FLOOR)
+        chosen = logprobs.gather(1, tokens.long()[:, None]).flatten()
+        values, ids = logprobs.topk(min(max(1, *alternatives), logits.shape[1]))
+        self._alternatives = alternatives
+        self._tickets = [download.add(tensor) for tensor in (tokens.int(), chosen, ids.int(), values)]
+
+    def read(self) -> list[TokenLogprob]:
+        """Once the download has arrived."""
+        rows = zip(self._alternatives, *(ticket().tolist() for ticket in self._tickets), strict=True)
+        return [
+            TokenLogprob(token, logprob, tuple(zip(ids[:count], values[:count], strict=True)))
+            for count, token, logprob, ids, values in rows
+        ]

@@ -1,22 +1,13 @@
-"""Changes to one row of logits that depend on the tokens so far. Each works in place."""
+"""What a token's logit loses because of the tokens so far."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from tokenloft_engine.sampling.params import SamplingParams
 
 _LONGEST_DRY_MATCH = 50  # bounds the work; by then the penalty is overwhelming at any usual base
-
-
-def penalize_repetition(logits: Tensor, tokens: Sequence[int], penalty: float) -> None:
-    """From CTRL (Keskar et al.): every token seen so far, prompt included, becomes less likely."""
-    seen = torch.from_numpy(np.unique(tokens)).to(logits.device)
-    scores = logits[seen]
-    logits[seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
 
 
 def occurrence_penalties(output: Sequence[int], presence: float, frequency: float) -> dict[int, float]:
@@ -42,10 +33,3 @@ def dry_penalties(tokens: Sequence[int], params: SamplingParams) -> dict[int, fl
 
 def _repeats(tokens: Sequence[int], end: int, back: int, breakers: Collection[int]) -> bool:
     return tokens[end - back] == tokens[-1 - back] and tokens[end - back] not in breakers
-
-
-def subtract(logits: Tensor, *penalties: Mapping[int, float]) -> None:
-    tokens = [token for penalty in penalties for token in penalty]
-    if tokens:
-        amounts = [-amount for penalty in penalties for amount in penalty.values()]
-        logits.index_add_(0, torch.tensor(tokens, device=logits.device), logits.new_tensor(amounts))

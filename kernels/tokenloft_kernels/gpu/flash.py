@@ -41,7 +41,6 @@ class FlashBackend(TritonBackend):
         # FlashAttention counts the keys on each side of a query, without the query's own.
         window = (spec.window - 1, 0) if spec.causal and spec.window else (-1, -1)
 
-        out: Tensor
         if self.package:
             options = {"softmax_scale": spec.scale, "causal": spec.causal, "window_size": window, "block_table": table}
             if plan.decoding:  # this entry point splits the keys between programs for every model
@@ -62,7 +61,7 @@ class FlashBackend(TritonBackend):
                 block_table=table,
                 num_splits=1,  # with more, only the first sequence's rows are written: pytorch/pytorch#194167
             )
-        return out.flatten(1)
+        return torch.flatten(out, 1)
 
 
 def _import_package() -> ModuleType | None:

@@ -23,8 +23,11 @@ def record(run: Pass, pool: "torch.cuda._POOL_HANDLE") -> Pass:
     """A function that repeats the launches of `run`, with the same arguments and addresses."""
     run()  # compiling a kernel or starting cuBLAS is not allowed inside a capture
     graph = torch.cuda.CUDAGraph()
-    # Local to this thread, because another may be loading an adapter for another model.
-    with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+    # Local to this thread, because others go on serving. torch stays on its capture stream if a capture fails.
+    with (
+        torch.cuda.stream(torch.cuda.current_stream()),
+        torch.cuda.graph(graph, pool, capture_error_mode="thread_local"),
+    ):
         out = run()
 
     def replay() -> Tensor:

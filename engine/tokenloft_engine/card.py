@@ -1,0 +1,172 @@
+"""A card's memory, shared by the models of this process.
+
+Weights, adapter slots and graphs take what they need, and the largest step's memory is kept free. The rest, up to
+`gpu_memory_utilization`, is divided evenly between the KV caches, and divided again when a model comes or goes.
+"""
+
+import gc
+import math
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+
+from tokenloft_engine.capacity import useful_pages
+from tokenloft_engine.config import EngineConfig
+from tokenloft_engine.errors import OutOfRoomError
+from tokenloft_engine.runner import Runner
+from tokenloft_engine.step import Work
+
+Result = TypeVar("Result")
+_STEP_MARGIN = 1.5  # for the logits of the step before, and for gaps between torch's blocks
+_SHORTEST_CONTEXT = 512  # tokens; a load that leaves less fails
+_WORTH_GROWING = 1.05  # a new cache costs its prefixes, and a pause to record graphs
+_ADVICE = "Raise --gpu-memory-utilization, or lower --max-model-len, --max-loras, --max-lora-rank or --max-num-seqs."
+
+
+class _Claim(NamedTuple):
+    page_bytes: int
+    least: int  # pages; enough for the context that the model has promised
+    most: int
+    step_bytes: int
+
+
+class Card:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # held during a step, and while memory is measured or a cache is replaced
+        self._loading = threading.RLock()
+        self._claims: WeakKeyDictionary[Runner, _Claim] = WeakKeyDictionary()
+        self._utilization = 1.0
+
+    def load(self, load: Callable[[], Result]) -> Result:
+        """Runs one load at a time. If it fails, the other models get back what they gave up for it."""
+        with self._loading:
+            try:
+                return load()
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # they hold the weights that did arrive
+                self.reclaim()
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise OutOfRoomError(f"The card ran out of memory while the model loaded. {_ADVICE}") from None
+                raise
+
+    def make_room(self, weight_bytes: int, config: EngineConfig) -> None:
+        """Shrinks the caches that are there, to leave a new model its weights and its share."""
+        with self.lock:
+            self._utilization = config.gpu_memory_utilization
+            spare = self._for_caches() - self._promised()
+            if weight_bytes > spare:
+                raise _no_room("its weights need", weight_bytes, spare)
+            self._divide(weight_bytes)
+
+    def admit(self, runner: Runner, heaviest: Work, page_bytes: int, config: EngineConfig) -> None:
+        """Measures a step of a runner that has a token cache, and then gives it a real one."""
+        with self.lock:
+            self._utilization = config.gpu_memory_utilization
+            step_bytes = _measure(lambda: runner.run(heaviest))
+            pool, context = runner.pool, runner.model.max_length
+            most = useful_pages(config, context, pool.page_size)
+            wanted = most if config.kv_cache_tokens else pool.pages_for(context)
+            needed = most if config.kv_cache_tokens else pool.pages_for(min(context, _SHORTEST_CONTEXT))
+
+            self._claims[runner] = _Claim(page_bytes, 0, most, step_bytes)
+            spare = self._for_caches() - self._promised()
+            if needed * page_bytes > spare:
+                del self._claims[runner]
+                raise _no_room(f"a KV cache of {needed * pool.page_size} tokens needs", needed * page_bytes, spare)
+            self._claims[runner] = _Claim(page_bytes, min(wanted, spare // page_bytes), most, step_bytes)
+            self._divide()
+
+    def reclaim(self) -> None:
+        gc.collect()
+        with self._loading, self.lock:
+            self._divide()
+
+    def _promised(self) -> int:
+        return sum(claim.least * claim.page_bytes for claim in self._claims.values())
+
+    def _for_caches(self) -> int:
+        """Bytes, counting those that the caches hold now. Steps take turns, so only the largest needs room."""
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        unused = min(free, int(total * self._utilization) - torch.cuda.memory_reserved())
+        held = sum(runner.pool.pages * claim.page_bytes for runner, claim in self._claims.items())
+        return unused + held - max((claim.step_bytes for claim in self._claims.values()), default=0)
+
+    def _divide(self, newcomers_weights: int | None = None) -> None:
+        claims = list(self._claims.items())
+        bounds: list[tuple[float, float]] = [(c.least * c.page_bytes, c.most * c.page_bytes) for _, c in claims]
+        if newcomers_weights is not None:
+            bounds.append((0, math.inf))
+        shares = even_shares(self._for_caches() - (newcomers_weights or 0), bounds)
+        changes = [
+            (runner, claim, share // claim.page_bytes) for (runner, claim), share in zip(claims, shares, strict=False)
+        ]
+        for runner, claim, pages in sorted(changes, key=lambda change: change[2] > change[0].pool.pages):
+            held = runner.pool.pages
+            if held < claim.least or not held <= pages <= held * _WORTH_GROWING:
+                _resize(runner, pages, claim.least)
+
+
+def even_shares(total: int, bounds: Sequence[tuple[float, float]]) -> list[int]:
+    """Equal shares, except where a (least, most) says otherwise. They exceed `total` only if the least do."""
+
+    def at(level: int) -> list[int]:
+        return [int(min(max(level, least), most)) for least, most in bounds]
+
+    low, high = 0, max(0, total)
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if sum(at(middle)) <= total else (low, middle - 1)
+    return at(low)
+
+
+@torch.inference_mode()
+def _measure(step: Callable[[], object]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return int((torch.cuda.max_memory_allocated() - before) * _STEP_MARGIN)
+
+
+def _resize(runner: Runner, pages: int, least: int) -> None:
+    torch.cuda.synchronize()  # a pass may still be reading the old cache, from a graph
+    while True:
+        runner.release()
+        torch.cuda.empty_cache()
+        try:
+            runner.allocate(pages)
+            return
+        except torch.OutOfMemoryError:  # another process has taken memory since it was counted
+            if pages == least:
+                raise
+        pages = max(least, pages * 3 // 4)
+
+
+def _no_room(what: str, needed: int, spare: int) -> OutOfRoomError:
+    sizes = f"{what} {needed / 2**30:.2f} GiB, and {max(0, spare) / 2**30:.2f} GiB can be had"
+    return OutOfRoomError(f"The model would not fit on the card: {sizes}. {_ADVICE}")
+
+
+_CARD = Card()
+
+
+def card_of(device: torch.device) -> Card | None:
+    return _CARD if device.type == "cuda" else None
+
+
+def reclaim() -> None:
+    """Call it after dropping an engine: frees its memory, which on a card goes to the other models' caches."""
+    if torch.cuda.is_initialized():
+        _CARD.reclaim()
+    else:
+        gc.collect()
+
+
+def check_device(device: torch.device) -> None:
+    """Raises after a fault, such as a bad address, that makes all later work fail: only a new process cures that."""
+    if device.type == "cuda":
+        torch.cuda.current_stream().synchronize()
