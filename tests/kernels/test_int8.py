@@ -15,11 +15,20 @@ def test_products_use_exactly_the_rounded_weights(outputs, inputs):
     rounded = backend.lookup(matrix, torch.arange(outputs, dtype=torch.int32), outputs)
     for group, exact in zip(rounded.split(64, dim=1), weight.split(64, dim=1), strict=True):
         assert ((group - exact).abs() <= exact.abs().amax(1, keepdim=True) / 254 * 1.001).all()
-    assert matrix.weight.dtype == torch.int8
+    assert matrix.weight.nbytes < (outputs + 32) * (inputs + 64)
 
     out = backend.linear(x, matrix)
-    torch.testing.assert_close(out.double(), x.double() @ rounded.double().T + bias, atol=1e-4, rtol=1e-5)
+    worst = x.abs().amax(1, keepdim=True) / 32767 / 2 * rounded.abs().sum(1)  # if each input is half a step off
+    assert ((out - (x.double() @ rounded.double().T + bias)).abs() <= worst + 1e-5).all()
     assert torch.equal(out, torch.cat([backend.linear(row[None], matrix) for row in x]))
+
+
+def test_the_largest_sums_do_not_overflow_and_what_is_not_finite_stays_so():
+    backend, x = create_backend("cpu", quantization="int8"), torch.full((4, 128), -3.0)
+    x[1], x[2, 5], x[3, 70] = 0, torch.nan, torch.inf
+    out = backend.linear(x, backend.pack(torch.ones(1, 128))).flatten()
+    assert out[:2].tolist() == pytest.approx([-384, 0])
+    assert not out[2:].isfinite().any()
 
 
 @pytest.mark.parametrize(("name", "quantization"), [("reference", "int8"), ("cpu", "awq")])

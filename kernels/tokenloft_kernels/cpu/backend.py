@@ -85,17 +85,23 @@ class CpuBackend(Backend):
 
     def lookup(self, table: Matrix, ids: Tensor, rows: int) -> Tensor:
         out = self._output(rows, table.inputs)
-        scales = [table.scales] if isinstance(table, int8.Int8Matrix) else []
-        kernel: Callable[..., None] = int8.lookup if scales else matmul.lookup
-        self._call(kernel, rows, _EACH_ROW, ids, table.weight, out, table.inputs, *scales)
+        if isinstance(table, int8.Int8Matrix):
+            self._call(
+                int8.lookup, rows, _EACH_ROW, ids, table.weight.view(torch.int8), table.scales, out, table.inputs
+            )
+        else:
+            self._call(matmul.lookup, rows, _EACH_ROW, ids, table.weight, out, table.inputs)
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         x, out = _checked(x, matrix.inputs), self._output(len(x), matrix.outputs)
         bias = self._no_bias(matrix.outputs + matmul.PANEL) if matrix.bias is None else matrix.bias
-        scales = [matrix.scales] if isinstance(matrix, int8.Int8Matrix) else []
-        kernel: Callable[..., None] = int8.linear if scales else matmul.linear
-        self._call(kernel, len(x), _SPREAD, x, matrix.weight, bias, out, matrix.inputs, matrix.outputs, *scales)
+        if isinstance(matrix, int8.Int8Matrix):
+            rounded, weights = self._output(len(x), matrix.rounded_width), (matrix.weight, matrix.scales, bias)
+            self._call(int8.round_rows, len(x), _FEW_ROWS, x, rounded, matrix.inputs, matrix.groups)
+            self._call(int8.linear, len(x), _SPREAD, rounded, *weights, out, matrix.groups, matrix.outputs)
+        else:
+            self._call(matmul.linear, len(x), _SPREAD, x, matrix.weight, bias, out, matrix.inputs, matrix.outputs)
         return out
 
     def add_lora(self, x: Tensor, out: Tensor, held: LoraSlots, slots: Tensor) -> None:

@@ -1,4 +1,9 @@
-"""Matrix products on 8-bit weights. Each output has a scale for every GROUP inputs; activations stay float32."""
+"""Matrix products on 8-bit weights, in integer arithmetic.
+
+Every GROUP inputs have a scale: for each output in the weights, and for each row in the activations. Activations are
+rounded to 16 bits, not 8, so the outliers that language models have in them cost no accuracy. A panel is
+[inputs // 2][PANEL][2], and a row of rounded activations is its int16 values followed by its scales.
+"""
 
 from dataclasses import dataclass
 
@@ -10,9 +15,27 @@ from tokenloft_kernels.cpu import matmul
 from tokenloft_kernels.cpu.matmul import BLOCK_FLOATS, BLOCK_ROWS, PANEL, PREFETCH, TILE_FLOATS, TILE_ROWS
 from tokenloft_kernels.cpu.memory import untouched
 from tokenloft_kernels.cpu.native import Share, native, portion
-from tokenloft_kernels.cpu.simd import LANES, Pointer, fma, load, load_two, prefetch, scratch, splat, store
+from tokenloft_kernels.cpu.simd import (
+    LANES,
+    Pointer,
+    Vector,
+    add_pair_products,
+    fma,
+    integers_to_floats,
+    lane_max,
+    lane_sum,
+    load,
+    load_two,
+    prefetch,
+    scratch,
+    splat,
+    store,
+    store_rounded,
+    where_less,
+)
 
-GROUP = 64
+GROUP = 64  # a group's sum is at most 64 * 127 * 32767, which fits an int32
+_PAIRS = GROUP // 2
 _ROWS_AT_ONCE = 32 * PANEL  # quantized at a time, so that no float32 copy of a whole matrix exists
 
 
@@ -20,78 +43,104 @@ _ROWS_AT_ONCE = 32 * PANEL  # quantized at a time, so that no float32 copy of a 
 class Int8Matrix(Matrix):
     scales: Tensor  # [panels, groups, PANEL]
 
+    @property
+    def groups(self) -> int:
+        return self.scales.shape[1]
+
+    @property
+    def rounded_width(self) -> int:
+        """The floats that a row of rounded activations takes."""
+        return self.groups * (_PAIRS + 1)
+
 
 def quantize(weight: Tensor, bias: Tensor | None) -> Int8Matrix:
     outputs, inputs = weight.shape
     count, groups = -(-outputs // PANEL), -(-inputs // GROUP)
-    panels, scales = (
-        untouched((count, inputs, 2, LANES), torch.int8),
-        untouched((count, groups, 2, LANES), torch.float32),
-    )
+    panels = untouched((count, groups * _PAIRS, 2, LANES), torch.int16)
+    scales = untouched((count, groups, 2, LANES), torch.float32)
     for first in range(0, outputs, _ROWS_AT_ONCE):
         rows = torch.nn.functional.pad(weight[first : first + _ROWS_AT_ONCE].float(), (0, -inputs % GROUP))
         scale = (rows.view(-1, groups, GROUP).abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
-        steps = (rows.view(-1, groups, GROUP) / scale).round().to(torch.int8).flatten(1)[:, :inputs]
+        pairs = (rows.view(-1, groups, GROUP) / scale).round().to(torch.int8).flatten(1).view(torch.int16)
         here = slice(first // PANEL, (first + _ROWS_AT_ONCE) // PANEL)
-        panels[here], scales[here] = matmul.to_panels(steps), matmul.to_panels(scale[..., 0])
+        panels[here], scales[here] = matmul.to_panels(pairs), matmul.to_panels(scale[..., 0])
     return Int8Matrix(panels, bias, outputs, inputs, scales)
 
 
 @native
-def _add_scaled(sums: Pointer, partial: Pointer, scales: Pointer) -> None:
-    store(sums, fma(load(partial), load(scales), load(sums)))
-    store(sums + LANES, fma(load(partial + LANES), load(scales + LANES), load(sums + LANES)))
+def round_rows(share: Share, x: Pointer, rounded: Pointer, inputs: int, groups: int) -> None:
+    for row in portion(share, share.rows):
+        source, target = x + row * x.stride, rounded + row * rounded.stride
+        for first in range(0, inputs, GROUP):
+            largest, zero = splat(1e-30), splat(0.0)
+            for at in range(first, first + GROUP, LANES):
+                value = load(source + at, inputs - at, 0.0)
+                size = where_less(value, 0.0, 0.0 - value, value)
+                largest, zero = where_less(largest, size, size, largest), fma(value, 0.0, zero)
+            scale = lane_max(largest) / 32767
+            target[groups * _PAIRS + first // GROUP] = scale + lane_sum(zero)  # so a NaN or an infinity still shows
+            for at in range(first, first + GROUP, LANES):
+                store_rounded(target + at // 2, load(source + at, inputs - at, 0.0) * (1 / scale))
 
 
 @native
-def _add_two_groups(sums: Pointer, x: Pointer, panel: Pointer, scales: Pointer) -> None:
-    """For one row. The sums of one group wait on each other; with two in flight, memory sets the pace instead."""
-    partial = scratch(TILE_FLOATS, PANEL)
-    matmul.clear(partial, 2 * PANEL)
-    for k in range(GROUP):
-        prefetch(panel + 2 * k * PANEL + 2 * PREFETCH)
-        for group in range(2):
-            left, right = load_two(panel + (group * GROUP + k) * PANEL)
-            value, at = splat(x[group * GROUP + k]), partial + group * PANEL
-            store(at, fma(value, left, load(at)))
-            store(at + LANES, fma(value, right, load(at + LANES)))
-    _add_scaled(sums, partial, scales)
-    _add_scaled(sums, partial + PANEL, scales + PANEL)
+def _add_tile(sums: Pointer, x: Pointer, rows: int, panel: Pointer, scales: Pointer, groups: int) -> None:
+    for group in range(groups):
+        tile = scratch(TILE_FLOATS, PANEL)  # lives in registers, because `rows` is a constant
+        for row in range(rows):
+            store(tile + row * PANEL, 0.0)
+            store(tile + row * PANEL + LANES, 0.0)
+        for k in range(group * _PAIRS, (group + 1) * _PAIRS):
+            prefetch(panel + k * PANEL + PREFETCH)
+            left, right = load_two(panel + k * PANEL)
+            for row in range(rows):
+                pair, at = splat(x[row * x.stride + k]), tile + row * PANEL
+                store(at, add_pair_products(pair, left, load(at)))
+                store(at + LANES, add_pair_products(pair, right, load(at + LANES)))
+        for row in range(rows):
+            scale, at = x[row * x.stride + groups * _PAIRS + group], row * PANEL
+            _add_scaled(sums + at, tile + at, load(scales + group * PANEL) * scale)
+            _add_scaled(sums + at + LANES, tile + at + LANES, load(scales + group * PANEL + LANES) * scale)
 
 
 @native
-def _add_product(sums: Pointer, x: Pointer, rows: int, panel: Pointer, scales: Pointer, inputs: int) -> None:
-    done, partial = 0, scratch(TILE_FLOATS, PANEL)
-    while rows == 1 and done + 2 * GROUP <= inputs:
-        _add_two_groups(sums, x + done, panel + done * PANEL, scales + done // GROUP * PANEL)
-        done += 2 * GROUP
-    for first in range(0, rows, TILE_ROWS):
-        count = min(TILE_ROWS, rows - first)
-        for k in range(done, inputs, GROUP):
-            matmul.clear(partial, TILE_FLOATS)
-            matmul.add_product(partial, x + first * x.stride + k, count, panel + k * PANEL, min(GROUP, inputs - k))
-            for row in range(count):
-                _add_scaled(sums + (first + row) * PANEL, partial + row * PANEL, scales + k // GROUP * PANEL)
+def _add_scaled(sums: Pointer, integers: Pointer, scale: Vector) -> None:
+    store(sums, fma(integers_to_floats(load(integers)), scale, load(sums)))
+
+
+@native
+def _add_product(sums: Pointer, x: Pointer, rows: int, panel: Pointer, scales: Pointer, groups: int) -> None:
+    while rows:
+        size = TILE_ROWS if rows >= TILE_ROWS else min(rows, 2)
+        if size == TILE_ROWS:
+            _add_tile(sums, x, TILE_ROWS, panel, scales, groups)
+        elif size == 2:
+            _add_tile(sums, x, 2, panel, scales, groups)
+        else:
+            _add_tile(sums, x, 1, panel, scales, groups)
+        sums, x, rows = sums + size * PANEL, x + size * x.stride, rows - size
 
 
 @native
 def linear(
-    share: Share, x: Pointer, panels: Pointer, bias: Pointer, out: Pointer, inputs: int, outputs: int, scales: Pointer
+    share: Share, x: Pointer, panels: Pointer, scales: Pointer, bias: Pointer, out: Pointer, groups: int, outputs: int
 ) -> None:
+    """`x` is what `round_rows` wrote."""
     sums = scratch(BLOCK_FLOATS, PANEL)
     for first in range(0, share.rows, BLOCK_ROWS):
         rows = min(BLOCK_ROWS, share.rows - first)
         for panel in portion(share, (outputs + PANEL - 1) // PANEL):
             matmul.start_sums(sums, rows, bias + panel * PANEL)
-            weights = panels + panel * panels.stride
-            _add_product(sums, x + first * x.stride, rows, weights, scales + panel * scales.stride, inputs)
+            weights, scale = panels + panel * panels.stride, scales + panel * scales.stride
+            _add_product(sums, x + first * x.stride, rows, weights, scale, groups)
             matmul.write_sums(sums, rows, out + first * out.stride + panel * PANEL, outputs - panel * PANEL)
 
 
 @native
-def lookup(share: Share, ids: Pointer, panels: Pointer, out: Pointer, width: int, scales: Pointer) -> None:
-    matmul.lookup(share, ids, panels, out, width)
+def lookup(share: Share, ids: Pointer, panels: Pointer, scales: Pointer, out: Pointer, width: int) -> None:
+    """`panels` is seen as int8 here."""
     for row in portion(share, share.rows):
-        scale = scales + ids[row] // PANEL * scales.stride + ids[row] % PANEL
+        panel, lane = divmod(ids[row], PANEL)
+        column, scale = panels + panel * panels.stride + 2 * lane, scales + panel * scales.stride + lane
         for k in range(width):
-            out[row * out.stride + k] *= scale[k // GROUP * PANEL]
+            out[row * out.stride + k] = column[k // 2 * 2 * PANEL + k % 2] * scale[k // GROUP * PANEL]

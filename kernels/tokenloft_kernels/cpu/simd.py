@@ -20,14 +20,15 @@ LANES = 16 if "+avx512f" in FEATURES.split(",") else 8
 Pointer: TypeAlias = Any
 Vector: TypeAlias = Any
 
-_I16, _I32, _I64, _F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-_FLOATS, _INTS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
+_I8, _I16, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+_FLOATS, _INTS, _PAIRS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES), ir.VectorType(_I16, 2 * LANES)
 _ELEMENTS = {
     "float64": (ir.DoubleType(), types.float64),
     "float32": (_F32, types.float32),
     "float16": (ir.HalfType(), types.float32),
     "bfloat16": (_I16, types.float32),
-    "int8": (ir.IntType(8), types.int8),
+    "int8": (_I8, types.int8),
+    "int16": (_I16, types.int16),
     "int32": (_I32, types.int32),
     "int64": (_I64, types.int64),
 }
@@ -162,7 +163,7 @@ def is_bfloat16(call: _Call) -> Any:
 
 @_emits(types.void)
 def prefetch(call: _Call) -> None:
-    call.external("llvm.prefetch.p0", ir.VoidType(), call.address(of=ir.IntType(8)), _I32(0), _I32(3), _I32(1))
+    call.external("llvm.prefetch.p0", ir.VoidType(), call.address(of=_I8), _I32(0), _I32(3), _I32(1))
 
 
 # Vectors in memory
@@ -194,17 +195,22 @@ def store(call: _Call) -> None:
 
 @_emits(types.UniTuple(_VECTOR, 2))
 def load_two(call: _Call) -> Any:
-    """Reads 2 * LANES numbers as floats. Bfloat16 comes interleaved, so that a shift and a mask widen it."""
+    """Reads 2 * LANES weights as floats. Bfloat16 comes interleaved, so that a shift and a mask widen it.
+
+    An int16 stands for two 8-bit weights, which become the two halves of a lane: see `add_pair_products`.
+    """
     # Without this, LLVM splits 512-bit vectors in two on Intel processors.
     set.add(call.ir.function.attributes, f'"min-legal-vector-width"="{32 * LANES}"')
     if call.kinds[0].element == "bfloat16":
         pairs = call.ir.load(call.address(of=_INTS), align=2)
         halves = call.ir.shl(pairs, _INTS([16] * LANES)), call.ir.and_(pairs, _INTS([-0x10000] * LANES))
         return cgutils.pack_array(call.ir, [call.ir.bitcast(half, _FLOATS) for half in halves])
-    stored = ir.VectorType(call.kinds[0].stored, LANES)
-    loaded = [call.ir.load(call.address(_I64(offset), stored), align=1) for offset in (0, LANES)]
-    widen = call.ir.sitofp if call.kinds[0].element == "int8" else call.ir.fpext
-    return cgutils.pack_array(call.ir, [widen(vector, _FLOATS) for vector in loaded])
+    paired = call.kinds[0].element == "int16"
+    stored = ir.VectorType(_I8, 2 * LANES) if paired else ir.VectorType(call.kinds[0].stored, LANES)
+    loaded = [call.ir.load(call.address(_I64(offset), stored), align=2) for offset in (0, LANES)]
+    if paired:
+        return cgutils.pack_array(call.ir, [call.ir.bitcast(call.ir.sext(each, _PAIRS), _FLOATS) for each in loaded])
+    return cgutils.pack_array(call.ir, [call.ir.fpext(each, _FLOATS) for each in loaded])
 
 
 # Arithmetic
@@ -261,6 +267,36 @@ def lane_sum(call: _Call) -> Any:
 @_emits(types.float32)
 def lane_max(call: _Call) -> Any:
     return _fold(call, lambda left, right: call.pick(">", left, right))
+
+
+# Integers, which travel as the bits of floats, since there is only one type of vector
+
+
+@_emits(types.void)
+def store_rounded(call: _Call) -> None:
+    """Writes LANES values as int16, in the room of half as many floats."""
+    whole = call.external(f"llvm.rint.v{LANES}f32", _FLOATS, call.vector(1))
+    halves = call.ir.trunc(call.ir.fptosi(whole, _INTS), ir.VectorType(_I16, LANES))
+    call.ir.store(halves, call.address(of=halves.type), align=4)
+
+
+@_emits(_VECTOR)
+def add_pair_products(call: _Call) -> Any:
+    """Like fma(a, b, c), where a lane of `a` and `b` is two int16, and one of `c` an int32 that gains both products.
+
+    LLVM knows this pattern: it is one instruction with VNNI, and two with AVX2.
+    """
+    left, right = (
+        call.ir.sext(call.ir.bitcast(call.vector(n), _PAIRS), ir.VectorType(_I32, 2 * LANES)) for n in (0, 1)
+    )
+    products = call.ir.mul(left, right)
+    even, odd = (call.ir.shuffle_vector(products, products, _INTS(list(range(n, 2 * LANES, 2)))) for n in (0, 1))
+    return call.ir.bitcast(call.ir.add(call.ir.bitcast(call.vector(2), _INTS), call.ir.add(even, odd)), _FLOATS)
+
+
+@_emits(_VECTOR)
+def integers_to_floats(call: _Call) -> Any:
+    return call.ir.sitofp(call.ir.bitcast(call.vector(0), _INTS), _FLOATS)
 
 
 # What threads need to share work
