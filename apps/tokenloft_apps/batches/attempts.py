@@ -22,6 +22,7 @@ from tokenloft_apps.inference.wire.parsing import invalid, parse
 from tokenloft_apps.operations import replicas
 from tokenloft_apps.registry.models import ServedModel
 from tokenloft_apps.responses.call import ResponseCall
+from tokenloft_apps.usage.metering import SERVER_ID
 from tokenloft_engine import Delta
 
 logger = logging.getLogger(__name__)
@@ -104,10 +105,11 @@ class Attempt:
         caller, name = self._claim.caller, self._model or ""
         adapter = lookup.find_now(caller.project_id, name)
         base = adapter.base_model if adapter else name
-        if runtime.find(base):
-            return False
-        served = {engine["name"] for replica in replicas.alive() for engine in replica.engines}
-        return any(
-            base in (names := (model.name, *model.aliases)) and caller.may_use_any((name, *names))
-            for model in ServedModel.objects.filter(name__in=served)
-        )
+        served = {
+            first_name
+            for replica in replicas.alive()
+            for first_name, state in replica.models.items()
+            if replica.id != SERVER_ID and state["status"] in ("loading", "ready") and not runtime.find(first_name)
+        }
+        models = ServedModel.objects.filter(name__in=served, enabled=True)
+        return any(base in model.names and caller.may_use_any((name, *model.names)) for model in models)

@@ -20,7 +20,7 @@ from tokenloft_apps.usage.metering import SERVER_ID
 logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
-LONGEST_PAUSE_SECONDS = 10.0  # so that a limit that was raised is noticed
+LONGEST_PAUSE_SECONDS = 2.0  # so that a limit that was raised is noticed
 BATCHES_A_PROJECT = 16  # its others wait for these
 FAILURES_BEFORE_RUNNING_ALONE = 2  # so that a line that kills the server does not take its neighbours along
 

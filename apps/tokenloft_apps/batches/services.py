@@ -12,6 +12,8 @@ from tokenloft_apps.batches.models import COMPLETION_WINDOW, Batch
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.tenants.caller import Caller
 
+CANCELLABLE = (Batch.Status.VALIDATING, Batch.Status.IN_PROGRESS)
+
 
 @transaction.atomic
 def create_batch(
@@ -45,7 +47,7 @@ def create_batch(
 @transaction.atomic
 def cancel_batch(batch_id: str) -> Batch:
     """From this moment no line of it is answered or billed."""
-    if batch := Batch.locked(batch_id, Batch.Status.VALIDATING, Batch.Status.IN_PROGRESS):
+    if batch := Batch.locked(batch_id, *CANCELLABLE):
         batch.move_to(Batch.Status.CANCELLING, ending=Batch.Status.CANCELLED)
         transaction.on_commit(partial(tasks.advance_soon, batch.id))
     elif (batch := Batch.objects.get(id=batch_id)).ending != Batch.Status.CANCELLED:

@@ -1,19 +1,25 @@
 """Limits on request bodies. The server calls the application at the headers, so a refusal costs no upload."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from django.conf import settings
 
 from tokenloft.messages import Application, Message, Receive, Scope, Send, header_value, send_error
+from tokenloft_apps.dashboard.sessions import logged_in_user
 from tokenloft_apps.errors import ApiError
-from tokenloft_apps.tenants.authentication import identify
+from tokenloft_apps.tenants.authentication import authenticate, identify
 
 _FORM_BYTES = 16 * 2**10  # of a multipart body, beside its file
 
 
 def _too_large(limit: int) -> ApiError:
     return ApiError(413, f"The body is larger than the {limit:,} bytes that this route takes.", code="body_too_large")
+
+
+async def _may_upload_adapters(scope: Scope) -> None:
+    if not (caller := await identify(scope["headers"])).is_admin:
+        caller.require_scope("adapters")
 
 
 @dataclass(frozen=True)
@@ -32,25 +38,24 @@ class BodyLimits:
             await self.application(scope, receive, send)
 
     async def _admit(self, scope: Scope, length: int | None) -> int:
-        """Return the route's limit, or refuse. Only the holder of a key may send more than a small body."""
-        limit, key_scope = self._rule_for(scope)
+        """Return the route's limit, or refuse. Only the holder of a key or a login may send more than a small body."""
+        limit, authorize = self._rule_for(scope)
         if length is not None and length > limit:
             raise _too_large(limit)
-        if limit > settings.MAX_BODY_BYTES:
-            caller = await identify(scope["headers"])
-            if key_scope and not (caller.is_admin and key_scope == "adapters"):
-                caller.require_scope(key_scope)
+        if authorize:
+            await authorize(scope)
         return limit
 
-    def _rule_for(self, scope: Scope) -> tuple[int, str | None]:
-        """The route's limit, and the scope that a key needs to upload to it."""
+    def _rule_for(self, scope: Scope) -> tuple[int, Callable[[Scope], Awaitable[object]] | None]:
         if scope["method"] == "POST":
             if scope["path"] == "/v1/adapters":
-                return settings.MAX_ADAPTER_BYTES, "adapters"
+                return settings.MAX_ADAPTER_BYTES, _may_upload_adapters
+            if scope["path"].startswith("/admin/adapters/adapter/"):
+                return settings.MAX_ADAPTER_BYTES, logged_in_user
             if scope["path"] == "/v1/files":
-                return settings.MAX_FILE_BYTES + _FORM_BYTES, "inference"
+                return settings.MAX_FILE_BYTES + _FORM_BYTES, lambda scope: authenticate(scope["headers"], "inference")
             if self.is_inference(scope):
-                return settings.MAX_INFERENCE_BYTES, None
+                return settings.MAX_INFERENCE_BYTES, lambda scope: identify(scope["headers"])
         return settings.MAX_BODY_BYTES, None
 
     async def _count_as_it_arrives(self, limit: int, scope: Scope, receive: Receive, send: Send) -> None:

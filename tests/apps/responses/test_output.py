@@ -1,0 +1,42 @@
+from itertools import pairwise
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tokenloft_apps.inference.wire.logprobs import LogprobWriter
+from tokenloft_apps.responses.items import as_messages
+from tokenloft_apps.responses.output import Output
+from tokenloft_engine import Delta
+from tokenloft_engine.text.reasoning import ReasoningParser
+from tokenloft_engine.text.reply import ReplyParser
+from tokenloft_engine.text.tool_formats import HERMES
+from tokenloft_engine.text.tool_parser import ToolParser
+
+CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
+REPLY = f"<think>\nhmm</think>\n\nFirst{CALL}\n{CALL}then"
+
+
+def items_of(pieces):
+    parser = ReplyParser(ReasoningParser(), ToolParser(HERMES, ["f"]))
+    output = Output("resp_0", parser, LogprobWriter(None, as_ids=False), lambda: "call_0")
+    for piece in pieces:
+        output.read(Delta("", text=piece))
+    output.read(Delta("", finish_reason="stop"))
+    return output.items
+
+
+@given(st.sets(st.integers(0, len(REPLY))))
+def test_items_keep_the_order_of_the_reply_however_it_is_cut(cuts):
+    bounds = [0, *sorted(cuts), len(REPLY)]
+    items = items_of(REPLY[start:end] for start, end in pairwise(bounds))
+    assert [(item["type"], item.get("arguments") or item["content"][0]["text"]) for item in items] == [
+        ("reasoning", "hmm"),
+        ("message", "First"),
+        *[("function_call", '{"a": 1}')] * 2,
+        ("message", "then"),
+    ]
+
+
+def test_the_items_of_one_reply_become_one_turn_again():
+    [turn] = as_messages(None, items_of([REPLY]))
+    assert (turn.role, turn.reasoning_content, turn.text, len(turn.tool_calls)) == ("assistant", "hmm", "Firstthen", 2)
