@@ -1,5 +1,7 @@
 """django-unfold's settings. The project's settings import this, so it imports no model."""
 
+from django.templatetags.static import static
+
 _TEAL = {
     "50": "oklch(98% .016 190)",
     "100": "oklch(95% .045 190)",
@@ -19,5 +21,10 @@ UNFOLD = {
     "SITE_HEADER": "Tokenloft",
     "SITE_URL": None,
     "SHOW_HISTORY": False,  # the audit log has it, for the API's changes too
+    "SITE_ICON": lambda request: static("dashboard/icon.svg"),
+    "SITE_FAVICONS": [{"rel": "icon", "href": lambda request: static("dashboard/icon.svg")}],
+    "STYLES": [lambda request: static("dashboard/dashboard.css")],
+    "SCRIPTS": [lambda request: static("dashboard/dashboard.js")],
+    "LOGIN": {"form": "tokenloft_apps.dashboard.logins.LoginForm"},
     "COLORS": {"primary": _TEAL},
 }

@@ -5,4 +5,4 @@ class AdminConfig(apps.AdminConfig):
     """Stands in for `django.contrib.admin`, so that `admin.site` is the dashboard."""
 
     default = False
-    default_site = "unfold.sites.UnfoldAdminSite"
+    default_site = "tokenloft_apps.dashboard.site.DashboardSite"

@@ -57,11 +57,13 @@ class AdminBase(ModelAdmin):
     commands: list[Command] = []
     view_fields: list[str] = []  # shown in place of the form to one who may not change the row
     when_empty = "There is nothing here yet."
-    actions: Any = []
+    add_label = "Add"
+    actions = None
     show_facets = admin.ShowFacets.NEVER
     list_per_page = 50
     empty_value_display = cells.NONE
-    change_form_outer_before_template = "dashboard/row_panel.html"
+    change_list_template = "dashboard/list.html"
+    change_form_template = "dashboard/row.html"
 
     def has_module_permission(self, request: HttpRequest) -> bool:
         return self.has_view_permission(request)
@@ -105,6 +107,13 @@ class AdminBase(ModelAdmin):
     def columns(self, request: HttpRequest) -> list[Any]:
         return list(self.list_display)
 
+    def list_links(self, request: HttpRequest) -> dict[str, str]:
+        """URLs by label, for buttons above the list."""
+        return {}
+
+    def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> Any:
+        return super().changelist_view(request, {"list_links": self.list_links(request), **(extra_context or {})})
+
     def panel(self, request: HttpRequest, row: Any) -> str:
         """HTML to stand above a row's form."""
         return ""
@@ -131,13 +140,6 @@ class AdminBase(ModelAdmin):
 
     def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
         """`save_model` saves all through the services, so that all is audited."""
-
-    def apply_to_each(self, request: HttpRequest, rows: QuerySet[Any], service: Callable[[Actor, Any], object]) -> None:
-        for row in rows:
-            try:
-                service(actor_of(request), row)
-            except ApiError as refusal:
-                messages.error(request, refusal.message)
 
     def get_urls(self) -> list[URLPattern]:
         views = [(command.slug, partial(self._command_view, command)) for command in self.commands]

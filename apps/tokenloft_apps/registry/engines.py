@@ -43,15 +43,13 @@ async def load(source: str, config: EngineConfig, report: Report) -> "Engine":
 
 def give_back(engine: "weakref.ref[Engine] | None" = None) -> None:
     """Returns to the system what dropped engines held. `engine` is one that should now be gone."""
-    import torch
+    from tokenloft_engine.card import reclaim
 
-    gc.collect()
+    reclaim()
     if engine and engine():  # it was there at start-up, which froze all objects out of the collector's sight
         gc.unfreeze()
-        gc.collect()
+        reclaim()
         gc.freeze()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps freed memory until it is asked
         trim(0)
 
@@ -85,12 +83,10 @@ def _load(source: str, config: EngineConfig, report: Report) -> "Engine":
 
 def _build(folder: Path, config: EngineConfig, report: Report) -> "Engine":
     from tokenloft_engine import Engine
-    from tokenloft_engine.models.loading import load_model
 
     report("reading weights", 0.0)
-    loaded = load_model(folder, config, progress=lambda done, total: report("reading weights", done / max(total, 1)))
+    engine = Engine.load(folder, config, lambda done, total: report("reading weights", done / max(total, 1)))
     report("warming up", None)
-    engine = Engine(loaded, config)
     engine.warm_up()
     if engine.model.generates:
         engine.grammars.prepare()

@@ -40,7 +40,7 @@ def declare_flag_model(names: Sequence[str], source: str) -> None:
 def add_model(actor: Actor, name: str, source: str, **fields: Any) -> ServedModel:
     """Loading begins at once. A model that only an earlier run's flag gave is taken over, with its prices."""
     earlier = ServedModel.with_removed.select_for_update().filter(name=name).first()
-    if earlier and not earlier.removed and not _is_left_over(earlier):
+    if earlier and not earlier.removed and not is_left_over(earlier):
         raise name_taken(name, "is a model's already: change that model, or choose another")
     model = ServedModel(name=name, revision=earlier.revision + 1 if earlier else 0)
     if earlier and not earlier.removed:
@@ -63,7 +63,7 @@ def update_model(actor: Actor, model: ServedModel, *, reload: bool = False, **ch
         raise ApiError(400, "This model is given by a flag of `serve`. Change its source there.", param="source")
     if reload:
         changes.setdefault("enabled", True)
-    if _is_left_over(model) and (changes.get("enabled") or "source" in changes):
+    if is_left_over(model) and (changes.get("enabled") or "source" in changes):
         model.from_flag, model.flag_aliases = False, []  # or no process would load it
     if reload or (changes.get("enabled") and not model.enabled):
         model.revision += 1
@@ -93,7 +93,7 @@ def find_model(name: str) -> ServedModel:
     matches = [model for model in ServedModel.objects.all() if name in model.names]
     if not matches:
         raise ApiError(404, f"There is no model {name[:200]!r}.", param="name", code="model_not_found")
-    return min(matches, key=lambda model: (_is_left_over(model), model.name != name))
+    return min(matches, key=lambda model: (is_left_over(model), model.name != name))
 
 
 def prices_of(name: str) -> Prices:
@@ -121,13 +121,13 @@ def _check_name(name: str, model: ServedModel, param: str) -> None:
         rule = f"up to {MAX_NAME_LENGTH} printable characters, with no space and no slash at the end"
         raise ApiError(400, f"Invalid model name {name[:200]!r}: use {rule}.", param=param)
     for other in ServedModel.objects.exclude(name=model.name):
-        if name in other.names and not _is_left_over(other):
+        if name in other.names and not is_left_over(other):
             raise name_taken(name, f"belongs to the model {other.name!r}", param)
     if name in lookup.flag_adapters or Adapter.objects.filter(name=name).exists():
         raise name_taken(name, "is an adapter's, which the model would hide", param)
 
 
-def _is_left_over(model: ServedModel) -> bool:
+def is_left_over(model: ServedModel) -> bool:
     return model.from_flag and model.name not in supervisor.flags
 
 

@@ -8,7 +8,7 @@ from asgiref.sync import sync_to_async
 from channels.routing import URLRouter
 from django.core.handlers.asgi import ASGIHandler
 from django.http import HttpResponseBase, StreamingHttpResponse
-from django.urls import URLPattern
+from django.urls import URLPattern, re_path
 
 from tokenloft.messages import Application, Receive, Scope, Send
 
@@ -33,9 +33,15 @@ class DjangoHandler(ASGIHandler):
         await super().send_response(response, send)
 
 
+async def _refuse_socket(scope: Scope, receive: Receive, send: Send) -> None:
+    await receive()
+    await send({"type": "websocket.close"})
+
+
 class Router:
-    def __init__(self, routes: Sequence[URLPattern]) -> None:
+    def __init__(self, routes: Sequence[URLPattern], sockets: Sequence[URLPattern] = ()) -> None:
         self._routes = routes
+        self._sockets = URLRouter([*sockets, re_path("", cast(Any, _refuse_socket))])
         self._consumers = URLRouter(routes)
         self._django = cast(Application, DjangoHandler())
 
@@ -44,10 +50,9 @@ class Router:
         return any(route.pattern.match(path) for route in self._routes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A client can set Daphne's root path by header, and would so steer around the checks on `path`.
+        scope = {**scope, "root_path": ""}
         if scope["type"] == "http":
-            # A client can set Daphne's root path by header, and would so steer around the checks on `path`.
-            scope = {**scope, "root_path": ""}
             await (self._consumers if self.is_inference(scope) else self._django)(scope, receive, send)
         elif scope["type"] == "websocket":
-            await receive()
-            await send({"type": "websocket.close"})
+            await self._sockets(scope, receive, send)

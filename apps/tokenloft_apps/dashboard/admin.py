@@ -1,0 +1,5 @@
+"""Django looks for this module. Importing the pages registers them."""
+
+from tokenloft_apps.dashboard.pages import adapters, audit, keys, models, projects, usage, users
+
+__all__ = ["adapters", "audit", "keys", "models", "projects", "usage", "users"]

@@ -1,0 +1,43 @@
+"""The login form, which refuses to check a password after too many wrong ones."""
+
+import math
+from datetime import timedelta
+from typing import Any
+
+from django import forms
+from django.db.models import Q
+from django.utils import timezone
+from django.utils.crypto import salted_hmac
+from unfold.forms import AuthenticationForm
+
+from tokenloft_apps.dashboard.models import LoginAttempt
+
+WINDOW = timedelta(minutes=15)
+# The first is the lowest, so that one address cannot lock a user out of the others.
+PER_USER_AND_ADDRESS, PER_USER, PER_ADDRESS = 5, 25, 50
+
+
+class LoginForm(AuthenticationForm):  # type: ignore[misc]
+    error_messages = {
+        **AuthenticationForm.error_messages,
+        "invalid_login": "The username or the password is wrong. Both are case-sensitive.",
+    }
+
+    def clean(self) -> Any:
+        if self.errors:
+            return self.cleaned_data
+        digest = salted_hmac(__name__, self.cleaned_data["username"], algorithm="sha256").hexdigest()
+        address = self.request.META.get("REMOTE_ADDR", "")[:64]
+        user, place = Q(username_digest=digest), Q(address=address)
+        LoginAttempt.objects.filter(made_at__lt=timezone.now() - WINDOW).delete()
+        # Recorded before it is counted, so that attempts made at the same moment see one another.
+        attempt = LoginAttempt.objects.create(username_digest=digest, address=address)
+        others = LoginAttempt.objects.exclude(id=attempt.id).order_by("-made_at")
+        for whose, limit in (user & place, PER_USER_AND_ADDRESS), (user, PER_USER), (place, PER_ADDRESS):
+            if oldest := others.filter(whose)[limit - 1 :].first():
+                attempt.delete()
+                minutes = math.ceil((oldest.made_at + WINDOW - timezone.now()) / timedelta(minutes=1))
+                raise forms.ValidationError(f"Too many failed logins. Try again in {minutes} min.", code="throttled")
+        cleaned = super().clean()
+        LoginAttempt.objects.filter(user & place).delete()
+        return cleaned

@@ -1,0 +1,158 @@
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from django import forms
+from django.contrib import admin
+from django.http import HttpRequest
+from django.template.loader import render_to_string
+from django.utils.html import format_html
+from unfold import widgets
+
+from tokenloft_apps.dashboard import cells, live
+from tokenloft_apps.dashboard.base import AdminBase, Command, actor_of
+from tokenloft_apps.dashboard.fields import Dollars, Names, Text, changes_in
+from tokenloft_apps.registry import services
+from tokenloft_apps.registry.models import DTYPES, PRICE_COLUMNS, ServedModel
+from tokenloft_apps.registry.prices import MAX_PRICE, PRICE_DECIMALS, Prices, dollars_per_million
+from tokenloft_apps.registry.supervisor import supervisor
+
+_price = partial(Dollars, PRICE_DECIMALS, MAX_PRICE)
+
+
+class ModelForm(forms.ModelForm[ServedModel]):
+    source = Text(max_length=1000, help_text="A hub id, such as Qwen/Qwen3-0.6B, or a folder on the server.")
+    name = Text(required=False, help_text="What requests call it, for good. By default, the source.")
+    aliases = Names(label="Other names", required=False, help_text="With commas between.")
+    max_model_len = forms.IntegerField(
+        label="Context length",
+        required=False,
+        min_value=1,
+        max_value=services.MAX_CONTEXT_LENGTH,
+        widget=widgets.UnfoldAdminIntegerFieldWidget,
+        help_text="A cap, in tokens. Empty: the model's own.",
+    )
+    dtype = forms.ChoiceField(
+        required=False,
+        choices=[("", "The server's default"), *zip(DTYPES, DTYPES, strict=True)],
+        widget=widgets.UnfoldAdminSelectWidget,
+    )
+    chat_template = forms.CharField(
+        required=False,
+        strip=False,
+        widget=widgets.UnfoldAdminTextareaWidget({"rows": 5, "class": "code"}),
+        help_text="Jinja text. Empty: the model's own.",
+    )
+    input_price = _price(label="Input")
+    cached_input_price = _price(label="Cached input", help_text="Empty: the same as input.")
+    output_price = _price(label="Output")
+
+    def __init__(self, data: Any = None, *args: Any, **options: Any) -> None:
+        if data is not None:  # a browser sends every newline as CRLF, which would get into the prompts
+            data = data.copy()
+            data["chat_template"] = data.get("chat_template", "").replace("\r\n", "\n")
+        super().__init__(data, *args, **options)
+        if self.instance.cached_input_price == self.instance.input_price:
+            self.initial["cached_input_price"] = None
+
+    def _post_clean(self) -> None:
+        """The service fills the row and checks it."""
+
+
+def _update(request: HttpRequest, model: ServedModel, form: forms.Form, *, news: str, **changes: Any) -> str:
+    services.update_model(actor_of(request), model, **changes)
+    return f"The model “{model}” is {news}."
+
+
+def _remove(request: HttpRequest, model: ServedModel, form: forms.Form) -> str:
+    services.remove_model(actor_of(request), model)
+    return f"The model “{model}” is deleted."
+
+
+def _is_wanted_here(request: HttpRequest, model: ServedModel) -> bool:
+    return model.enabled and not services.is_left_over(model)
+
+
+@admin.register(ServedModel)
+class ModelAdmin(AdminBase):
+    form = ModelForm
+    list_display = ["model_and_source", "status", "prices"]
+    search_fields = ["name", "source"]
+    ordering = ["created_at"]
+    fieldsets = [
+        (None, {"fields": ["source", "name", "aliases"]}),
+        (
+            "Loading",
+            {
+                "fields": ["max_model_len", "dtype", "chat_template"],
+                "description": "A change here, or of the source, reloads the model.",
+            },
+        ),
+        ("Prices, in USD a million tokens", {"fields": PRICE_COLUMNS}),
+    ]
+    add_label = "Add model"
+    when_empty = "Add a model by its hub id or its folder. It loads while the server runs."
+    commands = [
+        Command(
+            label="Load",
+            explanation="Every replica loads the model, now and at each start.",
+            run=partial(_update, news="loading", enabled=True),
+            offered=lambda request, model: not _is_wanted_here(request, model),
+        ),
+        Command(
+            label="Reload",
+            explanation="Every replica reads the model's files again. If there is memory for both, the present copy "
+            "serves until the new one is ready.",
+            run=partial(_update, news="reloading", reload=True),
+            offered=_is_wanted_here,
+        ),
+        Command(
+            label="Unload",
+            explanation="New requests for it and its adapters get 404. Running ones finish, and then its memory is "
+            "returned. Its settings are kept.",
+            run=partial(_update, news="unloading", enabled=False),
+            offered=_is_wanted_here,
+        ),
+        Command(
+            label="Delete",
+            explanation="The model is unloaded, and its settings and prices are forgotten. Its files, its adapters "
+            "and its usage stay. One that is given by a flag comes back at the next start.",
+            run=_remove,
+            dangerous=True,
+            in_list=False,
+        ),
+    ]
+
+    def get_readonly_fields(self, request: HttpRequest, obj: ServedModel | None = None) -> Sequence[str]:
+        return [] if obj is None else ["name", "source"] if obj.name in supervisor.flags else ["name"]
+
+    def save_model(self, request: HttpRequest, obj: ServedModel, form: forms.BaseForm, change: bool) -> None:
+        changes = changes_in(form)
+        if [changes.pop(column) for column in PRICE_COLUMNS if column in changes]:
+            prices = zip(Prices._fields, map(form.cleaned_data.get, PRICE_COLUMNS), strict=True)
+            changes["prices"] = {part: dollars_per_million(price) for part, price in prices if price is not None}
+        if not change:
+            obj.name = changes.pop("name", changes["source"])
+            services.add_model(actor_of(request), obj.name, **changes)
+        elif changes:
+            services.update_model(actor_of(request), obj, **changes)
+
+    def panel(self, request: HttpRequest, row: ServedModel) -> str:
+        return render_to_string("dashboard/model_panel.html", {"status": self.status(row), "model": row})
+
+    @admin.display(description="Model", ordering="name")
+    def model_and_source(self, model: ServedModel) -> str:
+        notes = [] if model.source == model.name else [model.source]
+        notes += [f"also {', '.join(model.names[1:])}"] if model.names[1:] else []
+        notes += ["given by flag"] if model.from_flag else []
+        return cells.two_lines(model.name, " · ".join(notes))
+
+    def status(self, model: ServedModel) -> str:
+        return format_html('<div data-live="model:{}">{}</div>', model.name, live.model_status(model.name))
+
+    @admin.display(description="USD a million tokens")
+    def prices(self, model: ServedModel) -> str:
+        if not any(model.prices):
+            return "Free"
+        sent, cached, made = (f"{dollars_per_million(price).normalize():f}" for price in model.prices)
+        return cells.two_lines(f"{sent} in, {made} out", f"{cached} cached")

@@ -1,0 +1,70 @@
+"""The admin site: its first page, its login and its navigation."""
+
+from typing import Any
+
+from django.apps import apps
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.template.response import TemplateResponse
+from django.urls import URLPattern, path, reverse
+from unfold.sites import UnfoldAdminSite
+
+# Title, icon, and either a model's label or the name of a page.
+_NAVIGATION = {
+    "": [("Overview", "monitoring", "index"), ("Playground", "forum", "playground")],
+    "Serving": [
+        ("Models", "deployed_code", "registry.ServedModel"),
+        ("Adapters", "tune", "adapters.Adapter"),
+        ("Batches", "stacks", "batches.Batch"),
+    ],
+    "Access": [
+        ("Projects", "folder", "tenants.Project"),
+        ("API keys", "key", "tenants.ApiKey"),
+        ("Users", "group", "auth.User"),
+    ],
+    "Records": [("Usage", "receipt_long", "usage.Entry"), ("Audit log", "history", "tenants.AuditEvent")],
+}
+
+
+class DashboardSite(UnfoldAdminSite):  # type: ignore[misc]
+    def extra_urls(self) -> list[URLPattern]:
+        from tokenloft_apps.dashboard.playground import playground
+
+        return [path("playground/", self.admin_view(playground), name="playground")]
+
+    def index(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
+        from tokenloft_apps.dashboard.overview import context_for
+
+        return TemplateResponse(request, "dashboard/overview.html", self.each_context(request) | context_for(request))
+
+    def app_index(self, request: HttpRequest, app_label: str, extra_context: Any = None) -> HttpResponse:
+        return redirect("admin:index")
+
+    def login(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> Any:
+        response = super().login(request, extra_context)
+        form = getattr(response, "context_data", {}).get("form")
+        if form and form.has_error("__all__", "throttled"):
+            response.status_code = 429
+        return response
+
+    def get_sidebar_list(self, request: HttpRequest) -> list[dict[str, Any]]:
+        return [
+            {"title": heading, "items": [self._link(request, *item) for item in items]}
+            for heading, items in _NAVIGATION.items()
+        ]
+
+    def _link(self, request: HttpRequest, title: str, icon: str, target: str) -> dict[str, Any]:
+        if "." not in target:
+            url = reverse(f"admin:{target}")
+            return {"title": title, "icon": icon, "link": url, "active": request.path == url, "has_permission": True}
+        page = self._registry.get(apps.get_model(target))
+        if not (page and page.has_view_permission(request)):
+            return {}
+        url = page.url("changelist")
+        return {
+            "title": title,
+            "icon": icon,
+            "link": url,
+            "active": request.path.startswith(url),
+            "has_permission": True,
+        }
