@@ -1,5 +1,6 @@
 """The `tokenloft` command: Django's management utility with this project's settings."""
 
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -16,4 +17,5 @@ def main(args: Sequence[str] | None = None) -> None:
         print(__version__)
         return
     os.environ.setdefault("DJANGO_SETTINGS_MODULE", "tokenloft.settings")
+    logging.captureWarnings(True)  # or they would break a log of JSON lines
     execute_from_command_line(["tokenloft", *arguments])

@@ -93,6 +93,8 @@ MIDDLEWARE = [
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
 ]
+if _public.hostname:
+    MIDDLEWARE.insert(0, "tokenloft.middleware.forwarded_client")
 ROOT_URLCONF = "tokenloft.urls"
 ASGI_APPLICATION = "tokenloft.asgi.application"
 TEMPLATES = [
@@ -116,10 +118,16 @@ TIME_ZONE = "UTC"
 USE_I18N = False
 
 DATABASE_TIMEOUT_SECONDS = env.float("TOKENLOFT_DATABASE_TIMEOUT_SECONDS", 4.0)
-_pool_size = env.int("TOKENLOFT_DATABASE_POOL_SIZE", 12)
-DATABASES = {"default": database_settings(env.str("DATABASE_URL", ""), HOME, _pool_size, DATABASE_TIMEOUT_SECONDS)}
+DATABASE_POOL_SIZE = env.int("TOKENLOFT_DATABASE_POOL_SIZE", 12)
+DATABASES = {
+    "default": database_settings(env.str("DATABASE_URL", ""), HOME, DATABASE_POOL_SIZE, DATABASE_TIMEOUT_SECONDS)
+}
 # SQLite has one write lock, and its waiters poll. A single thread is a fair queue for it.
-DATABASE_WRITERS = 1 if DATABASES["default"]["ENGINE"] == SQLITE else max(_pool_size // 3, 1)
+DATABASE_WRITERS = 1 if DATABASES["default"]["ENGINE"] == SQLITE else max(DATABASE_POOL_SIZE // 3, 1)
+if DATABASES["default"]["ENGINE"] != SQLITE:
+    MIDDLEWARE.insert(
+        MIDDLEWARE.index("whitenoise.middleware.WhiteNoiseMiddleware") + 1, "tokenloft.middleware.ShareOfPool"
+    )
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
 MEDIA_ROOT = HOME / "media"  # never served
@@ -164,6 +172,8 @@ CELERY_BEAT_SCHEDULE: dict[str, dict[str, Any]] = {
     "roll-up": {"task": "tokenloft_apps.usage.tasks.roll_up", "schedule": 30},
     "retention": {"task": "tokenloft_apps.usage.tasks.apply_retention", "schedule": 3600},
     "old-responses": {"task": "tokenloft_apps.responses.tasks.delete_expired_responses", "schedule": 3600},
+    "batches": {"task": "tokenloft_apps.batches.tasks.advance_batches", "schedule": 5},
+    "old-files": {"task": "tokenloft_apps.batches.tasks.delete_expired_files", "schedule": 3600},
     "check-in": {"task": "tokenloft_apps.operations.tasks.check_in", "schedule": LEASE_SECONDS / 5},
 }
 for _job in CELERY_BEAT_SCHEDULE.values():
@@ -171,9 +181,8 @@ for _job in CELERY_BEAT_SCHEDULE.values():
 CELERY_BEAT_SCHEDULER = "tokenloft.celery:Schedule"
 CELERY_BROKER_CONNECTION_MAX_RETRIES = None  # for ever
 CELERY_BROKER_TRANSPORT_OPTIONS = {"global_keyprefix": "tokenloft:", "socket_timeout": 10, "socket_connect_timeout": 5}
-CELERY_TASK_ACKS_LATE = True
 CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
-CELERY_WORKER_CANCEL_LONG_RUNNING_TASKS_ON_CONNECTION_LOSS = False
+CELERY_WORKER_CANCEL_LONG_RUNNING_TASKS_ON_CONNECTION_LOSS = True  # no task is acknowledged late
 CELERY_TASK_IGNORE_RESULT = True
 
 METRICS_TOKEN = env.ENVIRON.get("TOKENLOFT_METRICS_TOKEN", "").strip()

@@ -24,7 +24,7 @@ def loops() -> list[Coroutine[None, None, None]]:
 async def _keep_running(task_name: str, seconds: float) -> None:
     while True:
         try:
-            await asyncio.to_thread(_run_unless_a_worker_does, task_name)
+            await asyncio.to_thread(run_unless_a_worker_does, task_name)
         except Error as error:
             logger.warning("The task %s must wait for the database: %s", task_name, error)
         except Exception:
@@ -32,7 +32,7 @@ async def _keep_running(task_name: str, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
 
-def _run_unless_a_worker_does(task_name: str) -> None:
+def run_unless_a_worker_does(task_name: str) -> None:
     try:
         if not workers.is_alive():
             import_string(task_name)()

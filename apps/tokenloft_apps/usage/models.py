@@ -48,7 +48,7 @@ class Entry(Usage):
     rolled_up = models.BooleanField(default=False)
 
     class Meta:
-        verbose_name_plural = "entries"
+        verbose_name, verbose_name_plural = "request", "usage"
         indexes = [
             models.Index(name="usage_entry_time", fields=["started_at"]),
             models.Index(name="usage_entry_project_time", fields=["project_id", "started_at"]),

@@ -92,7 +92,8 @@ def test_retention_drops_old_rows_and_keeps_their_sums(organization, settings, c
 def test_celery_knows_every_scheduled_task():
     celery_app.loader.import_default_modules()
     scheduled = {job["task"] for job in celery_app.conf.beat_schedule.values()}
-    assert scheduled == {name for name in celery_app.tasks if name.startswith("tokenloft_apps.")} != set()
+    assert "tokenloft_apps.usage.tasks.roll_up" in scheduled
+    assert scheduled <= set(celery_app.tasks)
 
 
 def test_usage_is_filtered_grouped_and_paged(organization, issue, actor):

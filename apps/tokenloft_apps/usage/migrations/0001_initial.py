@@ -58,7 +58,8 @@ class Migration(migrations.Migration):
                 ("rolled_up", models.BooleanField(default=False)),
             ],
             options={
-                "verbose_name_plural": "entries",
+                "verbose_name": "request",
+                "verbose_name_plural": "usage",
                 "indexes": [
                     models.Index(fields=["started_at"], name="usage_entry_time"),
                     models.Index(fields=["project_id", "started_at"], name="usage_entry_project_time"),

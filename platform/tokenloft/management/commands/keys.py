@@ -72,7 +72,7 @@ class Command(BaseCommand):
         self.stdout.write(value)
 
     def _list(self, options: dict[str, Any]) -> None:
-        keys = ApiKey.objects.select_related("project").order_by("created_at")
+        keys = ApiKey.objects.filter(for_playground=False).select_related("project").order_by("created_at")
         if options["project"]:
             if not (project := _find_project(options["project"])):
                 raise CommandError(f"There is no project {options['project']!r}.")

@@ -1,0 +1,153 @@
+"""A whole install as one zip file: `manifest.json`, `tables/<app.model>.jsonl` and `files/<name in storage>`."""
+
+import json
+import os
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile, ZipInfo
+
+from django.core.files import File
+from django.core.files.storage import default_storage
+from django.db import DataError, IntegrityError
+from django.utils import timezone
+
+from tokenloft_apps import __version__
+from tokenloft_apps.operations import replicas, tables
+
+_FILLED_BY_MIGRATE = ("auth.permission", "contenttypes.contenttype")
+
+
+class BackupError(Exception):
+    """Its message is for the operator."""
+
+
+class Contents(NamedTuple):
+    rows: int
+    files: int
+
+    def __str__(self) -> str:
+        return f"{self.rows:,} rows and {self.files:,} files"
+
+
+def back_up(path: Path) -> Contents:
+    """Safe while servers run. The file is owner-only, and appears whole or not at all."""
+    if path.exists():
+        raise BackupError(f"{path} exists already. Choose another name.")
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}-", delete=False) as partial:
+        try:
+            with ZipFile(partial, "w", ZIP_DEFLATED, compresslevel=1) as archive:
+                contents = _write(archive)
+            partial.flush()
+            os.fsync(partial.fileno())
+            Path(partial.name).rename(path)
+        finally:
+            Path(partial.name).unlink(missing_ok=True)
+    return contents
+
+
+def restore(path: Path, replace: bool) -> Contents:
+    """Into migrated tables, in one transaction: if it fails, they are as they were."""
+    try:
+        with ZipFile(path) as archive:
+            _require_same_tables(archive)
+            _require_unused(replace)
+            with tables.long_transaction():
+                tables.empty(tables.all_tables())
+                rows = sum(_load_table(archive, table) for table in tables.all_tables())
+                return Contents(rows, _load_files(archive))
+    except (BadZipFile, KeyError, EOFError, zlib.error) as error:
+        raise BackupError(f"{path} is damaged, or was not made by `tokenloft backup`: {error}") from None
+
+
+def _write(archive: ZipFile) -> Contents:
+    # Files go in before the rows' snapshot and again after it, so that neither a deletion nor an upload in the
+    # meantime leaves a row without its file.
+    copied: set[str] = set()
+    _copy_files(archive, copied)
+    rows = 0
+    with tables.snapshot():
+        for table in tables.all_tables():
+            with archive.open(_member(table), "w", force_zip64=True) as member:
+                for line in tables.dump(table):
+                    member.write(line)
+                    rows += 1
+    _copy_files(archive, copied)
+    manifest = {"version": __version__, "made_at": timezone.now().isoformat(), "columns": _columns()}
+    archive.writestr("manifest.json", json.dumps(manifest, indent=1))
+    return Contents(rows, len(copied))
+
+
+def _copy_files(archive: ZipFile, copied: set[str]) -> None:
+    for name in set(_stored_names("")) - copied:
+        entry = ZipInfo(f"files/{name}", timezone.now().timetuple()[:6])  # not compressed: weights do not shrink
+        with suppress(FileNotFoundError), default_storage.open(name) as source:
+            with archive.open(entry, "w", force_zip64=True) as member:
+                shutil.copyfileobj(source, member)
+            copied.add(name)
+
+
+def _stored_names(folder: str) -> Iterator[str]:
+    with suppress(FileNotFoundError):
+        folders, files = default_storage.listdir(folder)
+        yield from (folder + name for name in files)
+        for name in folders:
+            yield from _stored_names(f"{folder}{name}/")
+
+
+def _require_same_tables(archive: ZipFile) -> None:
+    manifest = json.loads(archive.read("manifest.json"))
+    if manifest["columns"] != _columns():
+        raise BackupError(
+            f"This backup has other tables than Tokenloft {__version__}. "
+            f"Restore it with the version that made it, {manifest['version']}, and then upgrade."
+        )
+
+
+def _require_unused(replace: bool) -> None:
+    if running := replicas.alive():
+        raise BackupError(f"The replica {running[0].address} is running on this database. Stop it first.")
+    for table in tables.all_tables():
+        if not replace and table._meta.label_lower not in _FILLED_BY_MIGRATE and table._base_manager.exists():
+            raise BackupError(
+                f"This database is in use: it has rows in {table._meta.db_table}. Add --replace to lose them all."
+            )
+
+
+def _load_table(archive: ZipFile, table: tables.Table) -> int:
+    try:
+        with archive.open(_member(table)) as lines:
+            return tables.load(table, lines)
+    except (DataError, IntegrityError) as error:
+        raise BackupError(f"The database refuses a row of {table._meta.db_table}: {error}") from None
+
+
+def _load_files(archive: ZipFile) -> int:
+    entries = [entry for entry in archive.infolist() if entry.filename.startswith("files/") and not entry.is_dir()]
+    for entry in entries:
+        name = entry.filename.removeprefix("files/")
+        # A stored file never changes, so one that is there whole is the same. It may be the old install's own.
+        if not (default_storage.exists(name) and default_storage.size(name) == entry.file_size):
+            with archive.open(entry) as member:
+                _store(name, member)
+    return len(entries)
+
+
+def _store(name: str, member: IO[bytes]) -> None:
+    with tempfile.TemporaryFile() as whole:  # read to its end first, where the zip's checksum is tested
+        shutil.copyfileobj(member, whole)
+        whole.seek(0)
+        default_storage.delete(name)
+        default_storage.save(name, File(whole, name))
+
+
+def _columns() -> dict[str, list[str]]:
+    return {table._meta.label_lower: tables.column_names(table) for table in tables.all_tables()}
+
+
+def _member(table: tables.Table) -> str:
+    return f"tables/{table._meta.label_lower}.jsonl"

@@ -1,0 +1,68 @@
+# Two replicas and a worker on PostgreSQL and Redis, behind nginx. docs/operations.md has the steps.
+name: tokenloft
+
+x-tokenloft: &tokenloft
+  build:
+    context: ..
+    dockerfile: deploy/Dockerfile
+    target: cpu
+  environment:
+    DATABASE_URL: postgres://tokenloft:${POSTGRES_PASSWORD:?set it in deploy/.env}@postgres/tokenloft
+    REDIS_URL: redis://redis:6379/0
+    TOKENLOFT_PUBLIC_URL: ${TOKENLOFT_PUBLIC_URL:-https://localhost:8443}
+    TOKENLOFT_MODEL: ${TOKENLOFT_MODEL:-}
+    TOKENLOFT_METRICS_TOKEN: ${TOKENLOFT_METRICS_TOKEN:-}
+    TOKENLOFT_KV_CACHE_TOKENS: ${TOKENLOFT_KV_CACHE_TOKENS:-32768}  # or each replica would size it as if alone
+  volumes:
+    - data:/data  # shared: the secret key, adapters and files, and downloaded models
+  depends_on:
+    postgres:
+      condition: service_healthy
+    redis:
+      condition: service_started
+  restart: unless-stopped
+  stop_grace_period: 60s  # more than --grace-seconds, to leave time for settling
+
+services:
+  replica-1: *tokenloft
+  replica-2: *tokenloft
+
+  worker:
+    <<: *tokenloft
+    command: [worker]
+    healthcheck:
+      disable: true
+
+  nginx:
+    image: nginx:1.28
+    ports:
+      - "8443:8443"
+    volumes:
+      - ./nginx.conf:/etc/nginx/conf.d/default.conf:ro
+      - ./tls:/etc/nginx/tls:ro
+    depends_on:  # restart: nginx looks the replicas' addresses up only when it starts
+      replica-1: {condition: service_started, restart: true}
+      replica-2: {condition: service_started, restart: true}
+    restart: unless-stopped
+
+  postgres:
+    image: postgres:17
+    environment:
+      POSTGRES_USER: tokenloft
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?set it in deploy/.env}
+    volumes:
+      - postgres:/var/lib/postgresql/data
+    healthcheck:
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, tokenloft]
+      interval: 2s
+      retries: 30
+    restart: unless-stopped
+
+  redis:
+    image: redis:7
+    command: [redis-server, --save, ""]  # it holds nothing that must be kept
+    restart: unless-stopped
+
+volumes:
+  data:
+  postgres:

@@ -1,0 +1,25 @@
+# Needs a Secret named tokenloft: docs/operations.md lists what goes in it.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - migration.yaml
+  - server.yaml
+  - autoscaler.yaml
+  - worker.yaml
+  - ingress.yaml
+images:
+  - name: tokenloft
+    newName: registry.example.com/tokenloft
+    newTag: cuda
+configMapGenerator:
+  - name: tokenloft
+    literals:
+      - TOKENLOFT_MODEL=HuggingFaceTB/SmolLM2-360M-Instruct
+      - TOKENLOFT_PUBLIC_URL=https://llm.example.com
+      - TOKENLOFT_ALLOWED_HOSTS=tokenloft
+      - TOKENLOFT_STORAGE=s3://my-bucket/tokenloft
+      - TOKENLOFT_GRACE_SECONDS=120
+patches:
+  - path: pod-defaults.yaml
+    target:
+      kind: Deployment|Job
