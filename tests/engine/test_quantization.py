@@ -5,8 +5,6 @@ import pytest
 
 from tests import tiny
 from tests.engine.conftest import load, scores, scoring_request
-from tokenloft_engine import Adapter
-from tokenloft_engine.adapters.files import read_folder
 
 TEXT = """\
 The lighthouse stood at the end of a long spit of sand, two miles from the nearest village. Its keeper rose before dawn
@@ -45,6 +43,5 @@ def test_perplexity_stays_within_one_percent():
 def test_an_adapter_applies_on_8_bit_weights(checkpoints, tmp_path, llama):
     engine, prompt = load(checkpoints("llama"), quantization="int8"), tiny.prompt(40)
     expected = tiny.scores_of(tiny.save_adapter(tmp_path, checkpoints("llama")), prompt)
-    adapter = Adapter("digest", lambda: engine.adapters.parse(*read_folder(tmp_path)))
-    (output,) = engine.generate([scoring_request("a", prompt, adapter=adapter)])
+    (output,) = engine.generate([scoring_request("a", prompt, adapter=engine.adapters.open(tmp_path))])
     assert math.dist(scores(output), expected) < math.dist(tiny.scores_of(llama, prompt), expected) / 10
