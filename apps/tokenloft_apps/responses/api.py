@@ -65,6 +65,6 @@ class InputItemsView(APIView):
 
 
 urlpatterns = [
-    path("v1/responses/<response_id>", ResponseView.as_view()),
-    path("v1/responses/<response_id>/input_items", InputItemsView.as_view()),
+    path("v1/responses/<str:response_id>", ResponseView.as_view()),
+    path("v1/responses/<str:response_id>/input_items", InputItemsView.as_view()),
 ]

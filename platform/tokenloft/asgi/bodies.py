@@ -54,6 +54,8 @@ class BodyLimits:
                 return settings.MAX_ADAPTER_BYTES, logged_in_user
             if scope["path"] == "/v1/files":
                 return settings.MAX_FILE_BYTES + _FORM_BYTES, lambda scope: authenticate(scope["headers"], "inference")
+            if scope["path"].startswith("/admin/playground/"):
+                return settings.MAX_INFERENCE_BYTES, logged_in_user
             if self.is_inference(scope):
                 return settings.MAX_INFERENCE_BYTES, lambda scope: identify(scope["headers"])
         return settings.MAX_BODY_BYTES, None
