@@ -11,7 +11,6 @@ import torch
 ON_CARD = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_CARD else "cpu")
 HAS_TRITON = find_spec("triton") is not None
-BACKENDS = ["triton", "reference"] if ON_CARD else ["cpu", "reference"]  # what the engine is tested on
 
 on_card = pytest.mark.skipif(not ON_CARD, reason="needs a CUDA device")
 off_card = pytest.mark.skipif(ON_CARD, reason="is about the CPU, or stands in for a card")

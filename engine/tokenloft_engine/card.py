@@ -16,7 +16,7 @@ import torch
 
 from tokenloft_engine.capacity import useful_pages
 from tokenloft_engine.config import EngineConfig
-from tokenloft_engine.errors import OutOfRoomError
+from tokenloft_engine.errors import ModelError, OutOfRoomError
 from tokenloft_engine.runner import Runner
 from tokenloft_engine.step import Work
 
@@ -47,11 +47,11 @@ class Card:
             try:
                 return load()
             except Exception as error:
-                traceback.clear_frames(error.__traceback__)  # they hold the weights that did arrive
-                self.reclaim()
-                if isinstance(error, torch.OutOfMemoryError):
-                    raise OutOfRoomError(f"The card ran out of memory while the model loaded. {_ADVICE}") from None
-                raise
+                failure = _without_frames(error)
+            self.reclaim()
+        if isinstance(failure, torch.OutOfMemoryError):
+            raise OutOfRoomError(f"The card ran out of memory while the model loaded. {_ADVICE}")
+        raise failure
 
     def make_room(self, weight_bytes: int, config: EngineConfig) -> None:
         """Shrinks the caches that are there, to leave a new model its weights and its share."""
@@ -144,6 +144,14 @@ def _resize(runner: Runner, pages: int, least: int) -> None:
             if pages == least:
                 raise
         pages = max(least, pages * 3 // 4)
+
+
+def _without_frames(error: Exception) -> Exception:
+    """They hold the weights that did arrive. Their text is kept, unless the message says it all."""
+    if not isinstance(error, ModelError):
+        error.add_note("".join(traceback.format_exception(error)))
+    error.__context__ = error.__cause__ = None
+    return error.with_traceback(None)
 
 
 def _no_room(what: str, needed: int, spare: int) -> OutOfRoomError:

@@ -6,12 +6,13 @@ for each sequence. One copy takes both to the card, which samples, sends the tok
 pass without waiting. Limits and allowances are counted ahead; only a stop is seen a pass late, and costs one row.
 """
 
-from contextlib import suppress
+import logging
 
 from tokenloft_engine.output import Generation
 from tokenloft_engine.step import Step, Work
 from tokenloft_engine.stepper import Stepper
 
+logger = logging.getLogger(__name__)
 _WORTH_A_WAIT = 0.4  # the chance that a guess needs, since the card idles while the host checks guesses
 
 
@@ -34,7 +35,8 @@ class OverlappedStepper(Stepper):
         work = [] if self._guessing_pays(step) else self._work(self._scheduler.plan_ahead(awaited))
         try:
             following, failed = self._runner.finish(step, work, awaited), False
-        except Exception:
+        except Exception as error:
+            _note(error)
             following, failed = None, True
         if failed:
             self._recover(step, work)
@@ -51,8 +53,10 @@ class OverlappedStepper(Stepper):
             return None
         work, step = self._speculate(work), None
         if not any(chunk.draft for chunk, _ in work):  # or else where the next step starts is not known
-            with suppress(Exception):
+            try:
                 step = self._runner.start(work)
+            except Exception as error:
+                _note(error)
         if step is None:
             self._compute(work)
         for part in step.parts if step else ():
@@ -91,3 +95,7 @@ class OverlappedStepper(Stepper):
 
     def _is_open(self, generation: Generation) -> bool:
         return self.generations.get(generation.request.id) is generation  # an id may have been used again
+
+
+def _note(error: Exception) -> None:
+    logger.warning("A step failed (%s), and is tried again without overlap.", type(error).__name__)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -30,30 +29,33 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 class Upload:
     """Arrays of any types and shapes that go to the device in one copy."""
 
+    _parcel: Tensor  # on the device, after `send`
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._arrays: list[NDArray[Any]] = []
-        self._sent: list[Tensor] = []
+        self._arrays: dict[int, NDArray[Any]] = {}  # by where they start in the parcel
+        self._size = 0
 
     def add(self, array: NDArray[Any]) -> Ticket:
         if not is_remote(self._device):
             return partial(torch.from_numpy, array)
-        self._arrays.append(array)
-        return partial(self._sent.__getitem__, len(self._arrays) - 1)
+        start, self._size = self._size, self._size + (array.nbytes // _ALIGNMENT + 1) * _ALIGNMENT
+        self._arrays[start] = array
+        return partial(self._unpack, start)
 
     def send(self) -> None:
-        if not self._arrays:
-            return
-        starts = [0, *accumulate(-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in self._arrays)]
-        parcel = torch.empty(starts.pop(), dtype=torch.uint8, pin_memory=self._device.type == "cuda")
-        staging = parcel.numpy()
-        for array, start in zip(self._arrays, starts, strict=True):
-            np.copyto(staging[start : start + array.nbytes].view(array.dtype).reshape(array.shape), array)
-        parcel = parcel.to(self._device, non_blocking=True)
-        self._sent[:] = [
-            parcel[start : start + array.nbytes].view(getattr(torch, array.dtype.name)).view(array.shape)
-            for array, start in zip(self._arrays, starts, strict=True)
-        ]
+        if self._arrays:
+            parcel = torch.empty(self._size, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
+            staging = parcel.numpy()
+            for start, array in self._arrays.items():
+                np.copyto(staging[start : start + array.nbytes].view(array.dtype).reshape(array.shape), array)
+            self._parcel = parcel.to(self._device, non_blocking=True)
+
+    def _unpack(self, start: int) -> Tensor:
+        """Only on demand, because each torch call hands the GIL to the event loop."""
+        array = self._arrays[start]
+        vector = self._parcel[start : start + array.nbytes].view(getattr(torch, array.dtype.name))
+        return vector if array.ndim == 1 else vector.view(array.shape)
 
 
 class Download:

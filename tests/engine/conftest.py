@@ -3,9 +3,11 @@ import pytest
 from tests import tiny
 from tokenloft_engine import Engine, EngineConfig, Request, SamplingParams
 
+DEFAULTS = {"device": "cpu"}  # tests/gpu changes these to run the same tests on a card
+
 
 def load(folder, **settings):
-    return Engine.load(folder, EngineConfig(**{"dtype": "float32", "kv_cache_tokens": 2048} | settings))
+    return Engine.load(folder, EngineConfig(**{"dtype": "float32", "kv_cache_tokens": 2048} | DEFAULTS | settings))
 
 
 def greedy_request(name, prompt, count=8, params=None, **fields):

@@ -45,6 +45,22 @@ def test_decoder_equals_transformers(checkpoints, family, backend):
         assert scores(output) == pytest.approx(tiny.scores_of(expected, prompt + output.token_ids), abs=2e-4)
 
 
+@pytest.mark.parametrize("family", ["gemma3", "opt-350m", "codegen"])
+def test_the_last_layer_skips_the_rows_that_nobody_reads(checkpoints, tmp_path, monkeypatch, family):
+    models = [tiny.reference(checkpoints(family)), tiny.save_adapter(tmp_path, checkpoints(family))]
+    engine, prompts, rows = load(checkpoints(family)), [tiny.prompt(30), tiny.prompt(40)], []
+    adapters, backend = [None, engine.adapters.open(tmp_path)], engine.model.backend
+    activate = backend.activate
+    monkeypatch.setattr(backend, "activate", lambda x, *args: rows.append(len(x)) or activate(x, *args))
+    outputs = engine.generate(greedy_request(n, prompts[n], 1, {"logprobs": 0}, adapter=adapters[n]) for n in (0, 1))
+    assert sum(rows) == 2  # the recorded layers before it call no Python
+    for model, prompt, output in zip(models, prompts, outputs, strict=True):
+        best = tiny.logprobs_of(model, prompt)[-1].max(0)
+        assert (output.token_ids[0], output.logprobs[0].logprob) == pytest.approx(
+            (int(best[1]), float(best[0])), abs=2e-4
+        )
+
+
 def test_pages_of_256_tokens_change_nothing(checkpoints, llama):
     config = EngineConfig(kv_cache_tokens=1024, max_num_batched_tokens=50)
     backend = ReferenceBackend(torch.device("cpu"), torch.float32, page_size=256)

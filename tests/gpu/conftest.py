@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests.devices import DEVICE, HAS_TRITON, ON_CARD
+from tests.engine.conftest import engine, llama  # noqa: F401
 
 collect_ignore_glob = [] if HAS_TRITON else ["*"]
 # The interpreter's bfloat16 products are wrong, so that type is tested only on a card.
@@ -43,3 +44,29 @@ def recorded_graphs(monkeypatch):
         from tests.gpu.recording import record
 
         monkeypatch.setattr("tokenloft_kernels.gpu.graphs.recorder", lambda device: record)
+
+
+@pytest.fixture
+def use_backends(monkeypatch):
+    """use_backends(make, ...): what every engine that is loaded from here on has to choose from."""
+
+    def use(*makers):
+        monkeypatch.setattr(
+            "tokenloft_engine.models.loading.usable_backends", lambda *settings: [make() for make in makers]
+        )
+
+    return use
+
+
+@pytest.fixture
+def card(use_backends, recorded_graphs, monkeypatch):
+    """Engines run as on a card, in float32: on the real one if there is one. card(256) changes the page size."""
+    from tests.gpu.pretend_card import PretendCard
+
+    def use(page_size):
+        use_backends(lambda: triton_backend(page_size=page_size) if ON_CARD else PretendCard(page_size))
+
+    # Few seats, and so few graphs to record.
+    monkeypatch.setattr("tests.engine.conftest.DEFAULTS", {"device": DEVICE.type, "max_num_seqs": 4})
+    use(16)
+    return use

@@ -22,7 +22,13 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         assert operator is not torch.ops.aten._local_scalar_dense.default, "a graph cannot read a value back"
         call = partial(operator, *args, **kwargs or {})
-        return call() if operator.is_view or "empty" in str(operator) else self.launch(call)
+        if "empty" in operator.__name__:
+            return call()
+        if operator.is_view:  # `to` and `reshape` say so even when they copy
+            out = call()
+            if not isinstance(out, torch.Tensor) or out.untyped_storage() is args[0].untyped_storage():
+                return out
+        return self.launch(call)
 
     def launch(self, call):
         with _disable_current_modes():
@@ -33,7 +39,7 @@ class Tape(TorchDispatchMode):
     def replay(self):
         for call, out in self.launches:
             again = call()
-            if out is not None:
+            if isinstance(out, torch.Tensor):
                 out.copy_(again)
 
 

@@ -1,0 +1,84 @@
+"""The CPU in a card's place, fast enough for the engine's own tests, which Triton's interpreter is not."""
+
+import weakref
+from types import SimpleNamespace
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tokenloft_kernels import KVCache
+from tokenloft_kernels.gpu.graphs import DecodeGraphs
+from tokenloft_kernels.reference import ReferenceBackend
+
+
+class PretendCard(ReferenceBackend):
+    """Gets packed copies, overlap, sampling on tensors and padded replays. Those read only the plan's tensors."""
+
+    graphs = True
+
+    def __init__(self, page_size=16):
+        super().__init__(torch.device("cpu", 0), torch.float32, page_size)
+
+    def allocate_cache(self, pages, spec):
+        """With a spare page at the end, for the slot -1."""
+        return KVCache(*(each.fill_(torch.nan) for each in super().allocate_cache(pages + 1, spec)))
+
+    def capture(self, forward, width, plan):
+        return DecodeGraphs(forward, width, plan, self.device, self.dtype) if self.graphs else forward
+
+    def add_lora(self, x, out, held, slots):
+        slots = slots[: len(x)]
+        change = held.up[slots] @ (held.down[slots] @ x[:, :, None])
+        out.copy_((out + change[:, :, 0]) * held.gain[slots] + held.shift[slots])
+
+    def attend(self, qkv, cache, spec, plan):
+        if not plan.bucket:
+            return super().attend(qkv, cache, spec, plan)
+        rows, group = len(qkv), spec.heads // spec.kv_heads
+        query, *new = qkv.view(rows, -1, spec.head_size).split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+        places = torch.arange(plan.page_table.shape[1] * self.page_size)
+        behind = plan.context_lengths[:rows, None] - 1 - places
+        visible = (behind >= 0) & (behind < (spec.window or len(places)))
+        slots = (plan.page_table[:rows, places // self.page_size] * self.page_size + places % self.page_size) * visible
+        for pages, each in zip(cache, new, strict=True):
+            pages.flatten(0, 1)[plan.cache_slots[:rows]] = each
+        keys, values = (pages.flatten(0, 1)[slots].where(visible[:, :, None, None], 0) for pages in cache)
+        scores = torch.einsum("rhgd,rkhd->rhgk", query.unflatten(1, (-1, group)), keys) * spec.scale
+        weights = scores.masked_fill(~visible[:, None, None], -torch.inf).softmax(-1)
+        return torch.einsum("rhgk,rkhd->rhgd", weights, values).reshape(rows, -1)
+
+
+class PretendMemory(TorchDispatchMode):
+    """Counts the tensors that this thread makes, and answers for torch.cuda as a card of `total` bytes would."""
+
+    def __init__(self, total):
+        super().__init__()
+        self.total, self.used, self.peak, self.used_by_others = total, 0, 0, 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        out = operator(*args, **kwargs or {})
+        given = [each.untyped_storage() for each in tree_leaves(args) if isinstance(each, torch.Tensor)]
+        for storage in (each.untyped_storage() for each in tree_leaves(out) if isinstance(each, torch.Tensor)):
+            if not any(storage is each for each in given):
+                if self.used + self.used_by_others + storage.nbytes() > self.total:
+                    raise torch.OutOfMemoryError("CUDA out of memory")
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return out
+
+    def _add(self, size):
+        self.used += size
+        self.peak = max(self.peak, self.used)
+
+    def as_torch_cuda(self):
+        return SimpleNamespace(
+            mem_get_info=lambda: (self.total - self.used - self.used_by_others, self.total),
+            memory_reserved=lambda: self.used,
+            memory_allocated=lambda: self.used,
+            max_memory_allocated=lambda: self.peak,
+            reset_peak_memory_stats=lambda: setattr(self, "peak", self.used),
+            is_initialized=lambda: True,
+            empty_cache=lambda: None,
+            synchronize=lambda: None,
+        )
