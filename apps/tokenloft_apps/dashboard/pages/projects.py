@@ -69,7 +69,7 @@ class ProjectAdmin(ProjectAdminBase):
         actor, changes = actor_of(request), changes_in(form)
         changes.pop("members", None)
         if not change:
-            services.create_project(actor, id=obj.id, **changes)
+            obj = services.create_project(actor, id=obj.id, **changes)
         elif changes:
             services.update_project(actor, obj, **changes)
         members = set(form.cleaned_data["members"])

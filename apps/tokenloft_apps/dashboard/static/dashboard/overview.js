@@ -6,7 +6,9 @@ const DAY = 86400;
 
 const number = (options) => new Intl.NumberFormat("en", options).format;
 const count = number({ notation: "compact", maximumFractionDigits: 1 });
-const dollars = number({ style: "currency", currency: "USD", maximumSignificantDigits: 3 });
+const cents = number({ style: "currency", currency: "USD" });
+const fractions = number({ style: "currency", currency: "USD", maximumSignificantDigits: 2 });
+const dollars = (amount) => (amount < 0.1 ? fractions : cents)(amount);
 const time = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${count(ms / 1000)} s`);
 const MEASURES = {
   tokens: { type: "bar", tick: count, exact: number() },

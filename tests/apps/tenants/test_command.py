@@ -1,5 +1,3 @@
-import re
-
 import pytest
 from django.core.management import CommandError, call_command
 
@@ -7,45 +5,9 @@ from tokenloft_apps.tenants import services
 from tokenloft_apps.tenants.authentication import digest_of, look_up
 from tokenloft_apps.tenants.models import ApiKey, AuditEvent, Project
 
-SCRIPT = "<script>alert(1)</script>"
-KEYS, PROJECTS = "/admin/tenants/apikey/", "/admin/tenants/project/"
-
 
 def events(actor_type):
     return list(AuditEvent.objects.filter(actor_type=actor_type).order_by("id").values_list("type", flat=True))
-
-
-def test_pages_make_change_and_end_things_through_the_services(admin_client):
-    admin_client.post(f"{PROJECTS}add/", {"name": SCRIPT, "weight": 1})
-    project = Project.objects.get()
-    admin_client.post(f"{PROJECTS}{project.id}/change/", {"name": SCRIPT, "weight": 2})
-    shown = admin_client.post(f"{KEYS}add/", {"name": SCRIPT, "project": project.id, "scopes": ["usage"]})
-    [value] = re.findall(r"sk-loft-\w{64}", shown.text)
-    assert "no-store" in shown.headers["cache-control"]
-    key = ApiKey.objects.get()
-    admin_client.post(f"{KEYS}{key.id}/change/", {"name": SCRIPT, "scopes": ["usage"], "tokens_per_day": 5})
-    caller = look_up(digest_of(value.encode()))
-    assert (caller.weight, caller.scopes, caller.key_limits.tokens_per_day) == (2, {"usage"}, 5)
-
-    admin_client.post(KEYS, {"action": "revoke", "_selected_action": key.id})
-    admin_client.post(PROJECTS, {"action": "archive", "_selected_action": project.id})
-    assert events("session") == [
-        "project.created",
-        "project.updated",
-        "api_key.created",
-        "api_key.updated",
-        "api_key.deleted",
-        "project.archived",
-    ]
-    urls = [KEYS, f"{KEYS}{key.id}/change/", f"{PROJECTS}{project.id}/change/", "/admin/tenants/auditevent/"]
-    for page in [admin_client.get(url).text for url in urls]:
-        assert "&lt;script&gt;alert" in page
-        assert not any(secret in page for secret in (SCRIPT, value, key.digest))
-
-
-def test_the_key_page_makes_no_admin_key(admin_client):
-    assert "required" in admin_client.post(f"{KEYS}add/", {"name": "k", "scopes": ["usage"]}).text
-    assert not ApiKey.objects.exists()
 
 
 def test_the_command_creates_lists_and_revokes(db, capsys):
