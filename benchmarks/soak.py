@@ -27,7 +27,7 @@ from tests.e2e.server import bearer, eventually
 from tests.production.programs import Nginx, Postgres, Redis, query
 from tests.production.replicas import Replica, worker
 
-BUDGET = 150_000
+BUDGET = 20_000
 TENANTS = [{}, {}, {"requests_per_minute": 120}, {"concurrent_requests": 1}, {"tokens_per_day": BUDGET}]
 CLIENTS_A_TENANT = 3
 KILL_WINDOW_SECONDS = 5  # in which the kill explains a failure
@@ -107,7 +107,9 @@ def _refusal(reply):
     if reply.is_success:
         return None
     code = json.loads(reply.read())["error"]["code"]
-    if reply.status_code not in (404, 429):
+    # nginx cannot resend an upload that it has passed on, so one that meets a replica still loading is refused.
+    is_early_upload = (reply.request.url.path, code) == ("/v1/adapters", "model_loading")
+    if reply.status_code not in (404, 429) and not is_early_upload:
         raise RuntimeError(f"{reply.status_code} {reply.text}")
     return f"{reply.status_code} {code}"
 

@@ -31,7 +31,7 @@ class ProcessState(Collector):
         for family_type, field, name, meaning in _OF_EACH_ENGINE:
             family = family_type(f"tokenloft_{name}", meaning, labels=["model"])
             for engine in engines:
-                family.add_metric([engine["name"]], engine[field])  # type: ignore[attr-defined]
+                family.add_metric([engine["name"]], engine[field])
             yield family
         yield GaugeMetricFamily("tokenloft_engine_up", "0 once the engine is dead or stuck.", runtime.alive)
         yield GaugeMetricFamily("tokenloft_database_up", "0 while PostgreSQL cannot be reached.", not database.outage)
