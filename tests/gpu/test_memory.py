@@ -44,10 +44,10 @@ def memory(card, monkeypatch):
 
 @pytest.fixture
 def put_on_card(memory, folder):
-    def put(progress=None, **settings):
+    def put(source=folder, progress=None, **settings):
         config = EngineConfig(**SETTINGS | {"max_model_len": 2048, "enforce_eager": True} | settings)
         with memory:
-            return Engine.load(folder, config, progress)
+            return Engine.load(source, config, progress)
 
     return put
 
@@ -87,6 +87,14 @@ def test_a_later_model_gets_an_even_share_and_gives_it_back_while_the_first_goes
     while first.busy:
         deltas += first.step()
     assert merge(deltas).token_ids == tiny.greedy(llama, prompt, 9)
+
+
+@off_card
+def test_a_small_model_leaves_what_it_cannot_use_to_the_others(put_on_card, checkpoints):
+    first = put_on_card()
+    alone, encoder = cache_bytes(first), put_on_card(checkpoints("bert"), max_model_len=32)
+    assert encoder.stats().kv_tokens == 8 * 32
+    assert 0.8 * alone < cache_bytes(first) < alone
 
 
 @off_card
@@ -130,6 +138,16 @@ def test_a_step_that_runs_out_of_memory_fails_only_the_request_that_is_too_large
     assert "OutOfMemoryError" in large.error
     memory.used_by_others = 0
     assert engine.generate([greedy_request("b", tiny.prompt(30))])[0].finish_reason == "length"
+
+
+def test_a_fault_that_outlasts_its_step_stops_the_engine(card, engine, monkeypatch):
+    def broken(*args):
+        raise RuntimeError("an illegal memory access was encountered")
+
+    monkeypatch.setattr(engine.model, "embed", broken)
+    monkeypatch.setattr(stepper, "check_device", broken)
+    with pytest.raises(RuntimeError, match="illegal"):
+        engine.generate([greedy_request("a", (9,))])
 
 
 @on_card
