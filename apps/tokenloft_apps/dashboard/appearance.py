@@ -26,5 +26,11 @@ UNFOLD = {
     "STYLES": [lambda request: static("dashboard/dashboard.css")],
     "SCRIPTS": [lambda request: static("dashboard/dashboard.js")],
     "LOGIN": {"form": "tokenloft_apps.dashboard.logins.LoginForm"},
+    "ACCOUNT": {
+        "navigation": [
+            {"title": "Change password", "link": "/admin/password_change/"},
+            {"title": "API reference", "link": "/docs"},
+        ]
+    },
     "COLORS": {"primary": _TEAL},
 }

@@ -146,7 +146,8 @@ class AdminBase(ModelAdmin):
         return [*(self.route(f"<path:object_id>/{slug}/", view, slug) for slug, view in views), *super().get_urls()]
 
     def route(self, pattern: str, view: Callable[..., Any], name: str) -> URLPattern:
-        return path(pattern, self.admin_site.admin_view(view), name=f"{self._url_prefix}_{name}")
+        guarded: Callable[..., HttpResponse] = self.admin_site.admin_view(view)
+        return path(pattern, guarded, name=f"{self._url_prefix}_{name}")
 
     def url(self, name: str, row: Any = None) -> str:
         return reverse(f"admin:{self._url_prefix}_{name}", args=[quote(row.pk)] if row else [])

@@ -50,7 +50,7 @@ class ViewForm(forms.Form):
     first = forms.DateField(label="From", required=False, widget=forms.DateInput({"type": "date"}))
     last = forms.DateField(label="To", required=False, widget=forms.DateInput({"type": "date"}))
     by = forms.ChoiceField(choices=[("project_id", "By project"), ("key_id", "By key"), ("model", "By model")])
-    project = forms.ModelChoiceField(None, required=False, empty_label="All projects")
+    project = forms.ModelChoiceField(Project.objects.none(), required=False, empty_label="All projects")
 
     def clean(self) -> None:
         first, last = self.cleaned_data.get("first"), self.cleaned_data.get("last")

@@ -22,7 +22,7 @@ from tokenloft_apps.dashboard.fields import Text
 from tokenloft_apps.dashboard.filters import ProjectFilter
 from tokenloft_apps.inference.runtime import runtime
 from tokenloft_apps.tenants.authentication import caller_of
-from tokenloft_apps.tenants.models import ApiKey
+from tokenloft_apps.tenants.models import DEFAULT_PROJECT_ID, ApiKey, Project
 from tokenloft_apps.tenants.users import projects_of
 from tokenloft_apps.usage.reports import sum_usage
 from tokenloft_apps.usage.rollups import DAY
@@ -41,11 +41,12 @@ class _Files(forms.FileField):
 
 class UploadForm(forms.Form):
     name = Text(max_length=MAX_NAME_LENGTH, help_text="Requests send it as their model.")
-    project = forms.ModelChoiceField(None, empty_label=None, widget=widgets.UnfoldAdminSelectWidget)
+    project = forms.ModelChoiceField(Project.objects.none(), empty_label=None, widget=widgets.UnfoldAdminSelectWidget)
     base_model = forms.ChoiceField(
         widget=widgets.UnfoldAdminSelectWidget, help_text="The model that it was trained on."
     )
-    files = _Files(
+    upload = _Files(
+        label="Files",
         required=False,
         allow_empty_file=True,
         widget=_FilesInput({"class": "control", "data-max-bytes": settings.MAX_ADAPTER_BYTES}),
@@ -66,6 +67,7 @@ class UploadForm(forms.Form):
         ]
         if is_operator(request):
             fields["project"].required, fields["project"].empty_label = False, "All projects (shared)"
+            self.initial["project"] = DEFAULT_PROJECT_ID  # sharing must be chosen
         else:
             del fields["source"]
         if adapter:
@@ -73,9 +75,9 @@ class UploadForm(forms.Form):
             self.initial["base_model"] = adapter.current.base_model
 
     def clean(self) -> None:
-        if bool(self.cleaned_data.get("files")) == bool(self.cleaned_data.get("source")):
+        if bool(self.cleaned_data.get("upload")) == bool(self.cleaned_data.get("source")):
             or_source = ", or else name a source" if "source" in self.fields else ""
-            self.add_error("files", f"Choose the adapter's files{or_source}.")
+            self.add_error("upload", f"Choose the adapter's files{or_source}.")
 
 
 class RollBackForm(forms.Form):
@@ -93,7 +95,7 @@ def _upload(request: HttpRequest, adapter: Adapter | None, form: UploadForm) -> 
     if sent.get("source"):
         read_files = partial(uploads.from_source, sent["source"])
     else:
-        read_files = partial(uploads.from_uploads, sent["files"], allow_pickle=is_operator(request))
+        read_files = partial(uploads.from_uploads, sent["upload"], allow_pickle=is_operator(request))
     base = base_for(caller_of(ApiKey(project=project)), sent["base_model"])
     added = services.add_adapter(actor_of(request), project, name, base, read_files, replace=bool(adapter))
     return f"Version {added.version} of the adapter “{name}” is ready."

@@ -63,7 +63,8 @@ class ProjectAdmin(ProjectAdminBase):
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Project]:
         unrevoked = Count("keys", filter=Q(keys__revoked_at=None, keys__for_playground=False))
-        return super().get_queryset(request).annotate(key_count=unrevoked).prefetch_related("members")
+        rows: QuerySet[Project] = super().get_queryset(request).annotate(key_count=unrevoked)
+        return rows.prefetch_related("members")
 
     def save_model(self, request: HttpRequest, obj: Project, form: forms.BaseForm, change: bool) -> None:
         actor, changes = actor_of(request), changes_in(form)

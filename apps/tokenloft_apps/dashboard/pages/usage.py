@@ -74,7 +74,8 @@ class UsageAdmin(ReadOnly, ProjectAdminBase):
     def get_queryset(self, request: HttpRequest) -> QuerySet[Entry]:
         project = Subquery(Project.objects.filter(id=OuterRef("project_id")).values("name"))
         key = Subquery(ApiKey.objects.filter(id=OuterRef("key_id")).values("name"))
-        return super().get_queryset(request).annotate(project_name=project, key_name=key)
+        rows: QuerySet[Entry] = super().get_queryset(request).annotate(project_name=project, key_name=key)
+        return rows
 
     def get_urls(self) -> list[URLPattern]:
         return [self.route("export/", self._export, "export"), *super().get_urls()]

@@ -70,6 +70,8 @@ function followServer(shown = {}) {
 
 document.addEventListener("DOMContentLoaded", () => {
   if (document.querySelector("[data-live]")) followServer();
+  // Without this mark, Unfold writes a chosen file's name into the nearest text field.
+  for (const input of document.querySelectorAll("[data-max-bytes]")) input.hasChangeListener = true;
   // Or reloading would send the form again, and make another key.
   const once = document.querySelector("[data-shown-once]");
   if (once) history.replaceState(null, "", once.dataset.shownOnce);
