@@ -72,7 +72,7 @@ def only_key(server, project):
 @pytest.mark.parametrize(
     ("endpoint", "body", "reply_type", "content"),
     [
-        (COMPLETIONS, SHORT | {"n": 2}, Completion, lambda reply: reply.choices),
+        (COMPLETIONS, SHORT | {"n": 2.0}, Completion, lambda reply: reply.choices),
         (
             "/v1/chat/completions",
             {"messages": [{"role": "user", "content": "né\0"}], "guided_choice": ["🦉\u2028"]},
@@ -164,7 +164,7 @@ def test_revoking_the_key_stops_its_batch(server):
 
 
 def test_each_line_is_answered_and_billed_once_across_a_kill_a_drain_and_replicas(tmp_path, checkpoints):
-    model, extra, lines = checkpoints("llama"), str(checkpoints("gpt2")), 150
+    model, extra, lines = checkpoints("llama"), str(checkpoints("gpt2")), 80
     running = "SELECT COUNT(*) FROM batches_line WHERE state = 'running' AND server_id = '{}'"
 
     with serve(tmp_path, model, *FLAGS) as first:

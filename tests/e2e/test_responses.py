@@ -168,6 +168,15 @@ def test_a_tool_round_is_the_same_by_id_by_reference_and_sent_whole(server):
         assert [ITEM.validate_python(item).type for item in listed] == [result["type"], "function_call", "message"]
 
 
+@pytest.mark.parametrize("allowed", [{}, {"additionalProperties": True}])
+def test_a_forced_call_has_only_the_named_arguments_unless_its_schema_allows_more(server, allowed):
+    tool = TOOL | {
+        "parameters": {"type": "object", "properties": SCHEMA["properties"], "required": ["city"], **allowed}
+    }
+    response = create(server, **ONE_CALL | {"tools": [tool]}, max_output_tokens=70, logit_bias=bias(**{",": 100}))
+    assert ("," in response["output"][0]["arguments"]) == bool(allowed)
+
+
 def test_a_conversation_outlives_its_deleted_start_and_pages_through_its_items(server):
     responses = server.sdk().responses
     first = create(server, input="one\0", guided_choice=["a"])

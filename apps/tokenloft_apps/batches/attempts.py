@@ -53,21 +53,21 @@ class Attempt:
             raise
         except Exception:
             request_id = self._claim.request_id
-            logger.exception("Request %s of %s failed", request_id, self._claim.batch_id)
+            logger.exception("Request %s of %s failed", request_id, self._claim.batch.id)
             return await self._refused(ApiError(500, f"The server failed. Its log has more on {request_id}."))
         return 0
 
     async def _answer(self) -> None:
-        claim, call_type = self._claim, CALL_TYPES[self._claim.endpoint]
+        claim, call_type = self._claim, CALL_TYPES[self._claim.batch.endpoint]
         if claim.failures >= MAX_FAILURES:
             raise ApiError(500, f"The server stopped {claim.failures} times while it ran this request.")
-        claim.caller.require_scope("inference")
+        claim.batch.caller.require_scope("inference")
         call = call_type(await parse(claim.body, call_type.body_type), claim.request_id)
         call.in_batch, self._model = True, call.body.model
         if isinstance(call, StreamingCall) and call.body.stream:
             raise invalid("stream", "a request in a batch cannot be streamed.")
-        await call.look_up(claim.caller)
-        async with pipeline.run(claim.caller, claim.request_id, call) as run:
+        await call.look_up(claim.batch.caller)
+        async with pipeline.run(claim.batch.caller, claim.request_id, call) as run:
             self._admitted = True
             if self._on_admission:
                 self._on_admission()
@@ -83,7 +83,7 @@ class Attempt:
         claim = self._claim
         is_our_fault = error.status == 500 or (error.status > 500 and self._admitted and not runtime.draining)
         if error.kind == "insufficient_quota":
-            await database.write(lines.stop, claim.batch_id, error)
+            await database.write(lines.stop, claim.batch.id, error)
         elif is_our_fault and claim.failures + 1 < MAX_FAILURES:
             await database.write(lines.release, claim.line_id, claim.request_id, True)
             return 0
@@ -102,7 +102,7 @@ class Attempt:
 
     def _is_only_served_elsewhere(self) -> bool:
         """As in a rolling update that adds a model."""
-        caller, name = self._claim.caller, self._model or ""
+        caller, name = self._claim.batch.caller, self._model or ""
         adapter = lookup.find_now(caller.project_id, name)
         base = adapter.base_model if adapter else name
         served = {

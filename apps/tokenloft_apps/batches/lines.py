@@ -5,9 +5,10 @@ wins, and the ledger bills a line only inside the transaction of that call.
 """
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from django.db.models import F
+from django.db import connection
+from django.db.models import Exists, F, OuterRef
 from django.utils import timezone
 
 from tokenloft_apps.batches.models import Batch, Line
@@ -22,13 +23,19 @@ from tokenloft_apps.usage.models import Heartbeat
 _KEY_STATES = {"revoked": "was revoked", "expired": "has expired", "archived": "belongs to an archived project"}
 
 
-class Claim(NamedTuple):
-    batch_id: str
-    line_id: int
-    request_id: str
-    failures: int
-    caller: Caller
+class RunningBatch(NamedTuple):
+    id: str
     endpoint: str
+    caller: Caller
+    key_state: str
+    has_lines_to_start: bool
+
+
+class Claim(NamedTuple):
+    batch: RunningBatch
+    request_id: str
+    line_id: int
+    failures: int
     body: bytes
 
 
@@ -43,44 +50,51 @@ class Answer(NamedTuple):
         return cls(status, encode_line({"status_code": status, "request_id": claim.request_id, "body": body}))
 
 
-def claim_next(batch_id: str, server_id: str, request_id: str) -> Claim | None:
-    """The key is read anew for each line, so that a revocation or a new limit binds a running batch."""
-    runnable = Batch.objects.filter(status=Batch.Status.IN_PROGRESS, ending="", expires_at__gt=timezone.now())
-    if (batch := runnable.select_related("key__project").filter(id=batch_id).first()) is None:
+def running_batches() -> list[RunningBatch]:
+    waiting = Line.objects.filter(batch=OuterRef("id"), state=Line.State.WAITING)
+    batches = Batch.objects.filter(is_open=True, status=Batch.Status.IN_PROGRESS, expires_at__gt=timezone.now())
+    return [
+        RunningBatch(
+            batch.id, batch.endpoint, caller_of(batch.key), batch.key.state, batch.has_waiting and not batch.ending
+        )
+        for batch in batches.annotate(has_waiting=Exists(waiting)).select_related("key__project").order_by("created_at")
+    ]
+
+
+def claim_next(batch: RunningBatch, server_id: str, request_id: str) -> Claim | None:
+    if problem := _KEY_STATES.get(batch.key_state):
+        stop(batch.id, ApiError(401, f"The API key that made this batch {problem}.", code="invalid_api_key"))
         return None
-    waiting = Line.objects.filter(batch_id=batch_id, state=Line.State.WAITING)
-    if (line := waiting.select_for_update(skip_locked=True).order_by("number").first()) is None:
-        return None
-    if problem := _KEY_STATES.get(batch.key.state):
-        stop(batch_id, ApiError(401, f"The API key that made this batch {problem}.", code="invalid_api_key"))
-        return None
-    Line.objects.filter(id=line.id).update(state=Line.State.RUNNING, server_id=server_id, request_id=request_id)
-    return Claim(
-        batch_id, line.id, request_id, line.failures, caller_of(batch.key), batch.endpoint, bytes(line.content)
+    row = _change(
+        "UPDATE batches_line SET state = 'running', server_id = %s, request_id = %s WHERE id = ("
+        "  SELECT id FROM batches_line WHERE batch_id = %s AND state = 'waiting'"
+        "  AND EXISTS (SELECT 1 FROM batches_batch WHERE id = %s AND ending = '')"
+        f" ORDER BY number LIMIT 1 {'FOR UPDATE SKIP LOCKED' * connection.features.has_select_for_update_skip_locked}"
+        ") RETURNING id, failures, content",
+        *(server_id, request_id, batch.id, batch.id),
     )
+    return Claim(batch, request_id, line_id=row[0], failures=row[1], body=bytes(row[2])) if row else None
 
 
 def answer(claim: Claim, given: Answer, call: Call | None = None) -> bool:
     """False if the line has an answer already, or its batch takes no more."""
-    if (batch := Batch.locked(claim.batch_id, Batch.Status.IN_PROGRESS)) is None:
-        return False
-    state = Line.State.COMPLETED if given.status == 200 else Line.State.FAILED
-    unanswered = Line.objects.filter(id=claim.line_id, state__in=(Line.State.WAITING, Line.State.RUNNING))
-    if not unanswered.update(state=state, content=given.response):
+    batch_id, succeeded = claim.batch.id, given.status == 200
+    lock = "UPDATE batches_batch SET total = total WHERE id = %s AND status = 'in_progress' RETURNING id"
+    first = "UPDATE batches_line SET state = %s, content = %s WHERE id = %s AND state IN ('waiting', 'running')"
+    state = "completed" if succeeded else "failed"
+    if not (_change(lock, batch_id) and _change(f"{first} RETURNING id", state, given.response, claim.line_id)):
         return False
     if call and call.stores:
         call.store()
-    batch.completed += state == Line.State.COMPLETED
-    batch.failed += state == Line.State.FAILED
-    batch.input_tokens += given.usage.prompt_tokens
-    batch.cached_tokens += given.usage.cached_tokens
-    batch.output_tokens += given.usage.completion_tokens
-    batch.reasoning_tokens += given.reasoning_tokens
-    if batch.completed + batch.failed < batch.total:
-        batch.save(
-            update_fields=("completed", "failed", "input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens")
-        )
-    else:
+    [lines_left] = _change(
+        "UPDATE batches_batch SET completed = completed + %s, failed = failed + %s, input_tokens = input_tokens + %s,"
+        "  cached_tokens = cached_tokens + %s, output_tokens = output_tokens + %s,"
+        "  reasoning_tokens = reasoning_tokens + %s "
+        "WHERE id = %s RETURNING total - completed - failed",
+        *(int(succeeded), int(not succeeded), *given.usage, given.reasoning_tokens, batch_id),
+    )
+    if not lines_left:
+        batch = Batch.objects.get(id=batch_id)
         batch.errors = []  # another server may have run the line that this batch was stopped for
         batch.move_to(Batch.Status.FINALIZING, ending=Batch.Status.COMPLETED)
     return True
@@ -108,3 +122,10 @@ def release_from_dead_servers(batch_id: str) -> None:
     running = Line.objects.filter(batch_id=batch_id, state=Line.State.RUNNING)
     orphans = running.exclude(server_id__in=Heartbeat.objects.values("server_id"))
     orphans.update(state=Line.State.WAITING, failures=F("failures") + 1)
+
+
+def _change(statement: str, *parameters: Any) -> tuple[Any, ...]:
+    """The one row that it returns, or (). Plain SQL, because building these in the ORM took half of a line's time."""
+    with connection.cursor() as cursor:
+        cursor.execute(statement, parameters)
+        return tuple(next(iter(cursor.fetchall()), ()))

@@ -5,15 +5,13 @@ import logging
 import secrets
 from collections import Counter, defaultdict
 from contextlib import suppress
-from typing import NamedTuple
 
 from django.db import Error
-from django.db.models import Exists, OuterRef
 
 from tokenloft_apps import database
 from tokenloft_apps.batches import lines, tasks
 from tokenloft_apps.batches.attempts import RETRY_SECONDS, Attempt
-from tokenloft_apps.batches.models import Batch, Line
+from tokenloft_apps.batches.lines import RunningBatch
 from tokenloft_apps.inference.runtime import runtime
 from tokenloft_apps.usage.metering import SERVER_ID
 
@@ -25,19 +23,13 @@ BATCHES_A_PROJECT = 16  # its others wait for these
 FAILURES_BEFORE_RUNNING_ALONE = 2  # so that a line that kills the server does not take its neighbours along
 
 
-class _Running(NamedTuple):
-    id: str
-    project_id: str
-    ending: str
-    has_waiting_lines: bool
-
-
 class Runner:
     """Each batch has a task that starts its lines one by one, in order. Projects take turns at the free seats."""
 
     def __init__(self, seats: int) -> None:
         self._seats = asyncio.Semaphore(seats)
-        self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._turns: dict[str | None, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._batches: dict[str, RunningBatch] = {}  # as of the last poll, so a revocation or a new limit binds them
         self._feeders: dict[str, asyncio.Task[None]] = {}
         self._attempts: set[str] = set()  # request ids, from before the claim until the line is answered or released
         self._poller = asyncio.create_task(self._keep_polling())
@@ -48,43 +40,44 @@ class Runner:
         for task in running:
             task.cancel()
         await asyncio.gather(*running, return_exceptions=True)
+        await database.wait_for_writes()
         with suppress(Error):  # then they are released as a dead server's
-            await self._release_strays(await database.read(_running_batches))
+            await self._release_strays()
 
     async def _keep_polling(self) -> None:
         while True:
             try:
-                batches = await database.read(_running_batches)
-                await self._release_strays(batches)
-                self._follow(batches)
+                self._batches = {batch.id: batch for batch in await database.read(lines.running_batches)}
+                self._match_feeders_to_batches()
+                await self._release_strays()
             except Error as error:
                 logger.debug("Cannot look for batches: %s", error)  # the heartbeat reports an outage
             await asyncio.sleep(POLL_SECONDS)
 
-    async def _release_strays(self, batches: list[_Running]) -> None:
+    async def _release_strays(self) -> None:
         """Lines whose attempt was cut short, or could not tell the database how it ended."""
-        if batches:
-            for line_id, request_id in await database.read(lines.held_by, SERVER_ID, [each.id for each in batches]):
+        if self._batches:
+            for line_id, request_id in await database.read(lines.held_by, SERVER_ID, list(self._batches)):
                 if request_id not in self._attempts:
                     await database.write(lines.release, line_id, request_id)
 
-    def _follow(self, batches: list[_Running]) -> None:
+    def _match_feeders_to_batches(self) -> None:
         self._feeders = {batch_id: task for batch_id, task in self._feeders.items() if not task.done()}
-        for batch_id in self._feeders.keys() - {batch.id for batch in batches}:
+        for batch_id in self._feeders.keys() - self._batches.keys():
             if not self._feeders[batch_id].cancelling():
                 self._feeders[batch_id].cancel()
-        counts = Counter[str]()
-        for batch in batches:
-            if batch.has_waiting_lines and not batch.ending and _is_serving():
-                counts[batch.project_id] += 1
-                if batch.id not in self._feeders and counts[batch.project_id] <= BATCHES_A_PROJECT:
+        counts = Counter[str | None]()
+        for batch in self._batches.values():
+            if batch.has_lines_to_start and _is_serving():
+                counts[batch.caller.project_id] += 1
+                if batch.id not in self._feeders and counts[batch.caller.project_id] <= BATCHES_A_PROJECT:
                     self._feeders[batch.id] = asyncio.create_task(self._feed(batch))
 
-    async def _feed(self, batch: _Running) -> None:
+    async def _feed(self, batch: RunningBatch) -> None:
         running: set[asyncio.Task[None]] = set()
         try:
             while _is_serving():
-                async with self._turns[batch.project_id]:
+                async with self._turns[batch.caller.project_id]:
                     await self._seats.acquire()
                 earlier, pause = set(running), asyncio.Future[float | None]()
                 running.add(attempt := asyncio.create_task(self._attempt_next(batch.id, pause)))
@@ -111,7 +104,8 @@ class Runner:
 
         self._attempts.add(request_id := f"req_{secrets.token_hex(16)}")
         try:
-            if claim := await database.write(lines.claim_next, batch_id, SERVER_ID, request_id):
+            batch = self._batches.get(batch_id)
+            if batch and (claim := await database.write(lines.claim_next, batch, SERVER_ID, request_id)):
                 is_suspect = claim.failures >= FAILURES_BEFORE_RUNNING_ALONE
                 announce(await Attempt(claim, on_admission=None if is_suspect else announce).run())
             announce(None)
@@ -131,9 +125,3 @@ async def _first_to_end(attempts: set[asyncio.Task[None]], seconds: float) -> No
         await asyncio.wait(attempts, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
     else:
         await asyncio.sleep(seconds)
-
-
-def _running_batches() -> list[_Running]:
-    waiting = Line.objects.filter(batch=OuterRef("id"), state=Line.State.WAITING)
-    batches = Batch.objects.filter(is_open=True, status=Batch.Status.IN_PROGRESS).order_by("created_at")
-    return [_Running(*row) for row in batches.values_list("id", "project_id", "ending", Exists(waiting))]

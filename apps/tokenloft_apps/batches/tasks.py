@@ -2,8 +2,9 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
-from celery import shared_task
+from celery import Celery, shared_task
 from django.conf import settings
 from django.db import connection
 from django.utils import timezone
@@ -57,13 +58,21 @@ def advance_soon(batch_id: str) -> None:
 def _advance_or_send(batch_id: str) -> None:
     try:
         if settings.CELERY_BROKER_URL:
-            advance_batch.apply_async([batch_id], retry=False, expires=60)
+            _sender().send_task(f"{__name__}.advance_batch", [batch_id], retry=False, expires=60, ignore_result=True)
         else:
             advance_batch(batch_id)
     except Exception as error:
         logger.warning("The batch %s waits for the next sweep: %r", batch_id, error)
     finally:
         connection.close()
+
+
+@cache
+def _sender() -> Celery:
+    """A server loads no Celery application, and Celery's default one would not know the broker."""
+    sender = Celery(set_as_current=False)
+    sender.config_from_object("django.conf:settings", namespace="CELERY")
+    return sender
 
 
 def _end_if_due(batch_id: str) -> None:

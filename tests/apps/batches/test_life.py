@@ -23,7 +23,8 @@ THREE = "\n".join(map(line, "abc"))
 
 @transaction.atomic
 def claim(batch, server_id="alive"):
-    return lines.claim_next(batch.id, server_id, f"req_{server_id}")
+    running = {each.id: each for each in lines.running_batches()}.get(batch.id)
+    return running and lines.claim_next(running, server_id, f"req_{server_id}")
 
 
 @transaction.atomic

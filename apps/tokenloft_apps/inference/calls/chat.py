@@ -71,7 +71,16 @@ class ChatBody(GenerationBody, kw_only=True):
             raise invalid("tool_choice", f"the function {unknown[0][:140]!r} is not in tools.")
         if forced and not names:
             raise invalid("tool_choice", "a call is required, but there are no tools.")
-        return {name: offered[name] for name in names}, forced, many and self.parallel_tool_calls
+        return {name: _without_extras(offered[name]) for name in names}, forced, many and self.parallel_tool_calls
+
+
+def _without_extras(parameters: dict[str, Any] | None) -> dict[str, Any] | None:
+    """JSON Schema allows properties that it does not name, but a function cannot take them, and models add them."""
+    if not parameters or not parameters.keys() <= {"type", "properties", "required", "title", "description", "$defs"}:
+        return parameters
+    named, required = parameters.get("properties"), parameters.get("required", [])
+    names_all = isinstance(named, dict) and isinstance(required, list) and all(str(name) in named for name in required)
+    return parameters | {"additionalProperties": False} if names_all else parameters
 
 
 class ChatCall(GenerationCall):

@@ -36,14 +36,18 @@ def _parse(data: bytes, body_type: type[Body]) -> Body:
         raise ApiError(400, "The body must be a JSON object.")
     _check_depth(fields)
     try:
-        return msgspec.convert(
-            {name: value for name, value in fields.items() if value is not None}, body_type, str_keys=True
-        )
+        sent = {name: _whole(value) for name, value in fields.items() if value is not None}
+        return msgspec.convert(sent, body_type, str_keys=True)
     except msgspec.ValidationError as error:
         if place := _PLACE.fullmatch(str(error)):
             raise ApiError(400, f"Invalid '{place['path']}': {place['cause'][:300]}.", param=place["field"]) from None
         missing = _MISSING.match(str(error))
         raise (invalid(missing[1], "it is required.") if missing else ApiError(400, f"{error}.")) from None
+
+
+def _whole(value: Any) -> Any:
+    """Data frames write 16 as 16.0. A field that wants a float takes an int too."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def _check_depth(fields: dict[str, Any]) -> None:
