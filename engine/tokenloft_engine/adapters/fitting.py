@@ -147,7 +147,7 @@ class _LoraFitter:
 
     def _read(self, matrix: Matrix, rows: Tensor) -> Tensor:
         backend = self._model.backend
-        return backend.lookup(matrix, rows.to(backend.device, torch.int32), len(rows)).float().cpu()
+        return backend.lookup(matrix, rows.to(backend.device, torch.int32), len(rows)).cpu().float()
 
 
 def _checked(name: str, tensor: Tensor, *shape: int) -> Tensor:
