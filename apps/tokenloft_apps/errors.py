@@ -28,3 +28,8 @@ class ApiError(Exception):
 
     def body(self) -> dict[str, dict[str, str | None]]:
         return {"error": {"message": self.message, "type": self.kind, "param": self.param, "code": self.code}}
+
+
+def storage_unavailable() -> ApiError:
+    message = "The server's file storage is full or unavailable. Try again later."
+    return ApiError(503, message, code="storage_unavailable", headers={"retry-after": "5"})

@@ -15,7 +15,7 @@ from rest_framework.renderers import BaseRenderer
 from rest_framework.request import Request
 
 from tokenloft_apps import database
-from tokenloft_apps.errors import ApiError
+from tokenloft_apps.errors import ApiError, storage_unavailable
 
 logger = logging.getLogger(__name__)
 
@@ -78,8 +78,7 @@ def exception_handler(error: Exception, context: Mapping[str, Any]) -> JsonRespo
             return error_response(database.unavailable())
         case OSError():  # a full disk, or S3
             logger.error("The storage failed", exc_info=error)
-            message = "The server's file storage is full or unavailable. Try again later."
-            return error_response(ApiError(503, message, code="storage_unavailable", headers={"retry-after": "5"}))
+            return error_response(storage_unavailable())
     return None
 
 

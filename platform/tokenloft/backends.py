@@ -45,7 +45,7 @@ def _postgresql_options(pool_size: int, timeout: float) -> dict[str, Any]:
         "options": "-c idle_in_transaction_session_timeout=15s -c lock_timeout=20s",
         "pool": {
             "connection_class": ImpatientConnection,
-            "min_size": min(2, pool_size),
+            "min_size": 2,
             "max_size": pool_size,
             "timeout": timeout / 2,
             "reconnect_timeout": 1,  # the pool's back-off would otherwise grow to minutes during an outage

@@ -5,6 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
 from django.core.management import execute_from_command_line
 
 from tokenloft_apps import __version__
@@ -18,4 +20,8 @@ def main(args: Sequence[str] | None = None) -> None:
         return
     os.environ.setdefault("DJANGO_SETTINGS_MODULE", "tokenloft.settings")
     logging.captureWarnings(True)  # or they would break a log of JSON lines
+    try:
+        settings.INSTALLED_APPS  # noqa: B018 (loads them: Django would bury a mistake under a traceback)
+    except ImproperlyConfigured as error:
+        sys.exit(str(error))
     execute_from_command_line(["tokenloft", *arguments])

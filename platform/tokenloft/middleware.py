@@ -36,7 +36,7 @@ class ShareOfPool:
 
     def __init__(self, view: View) -> None:
         self._view = view
-        self._turns = threading.Semaphore(max(settings.DATABASE_POOL_SIZE // 2, 1))
+        self._turns = threading.Semaphore(settings.DATABASE_POOL_SIZE // 2)
 
     def __call__(self, request: HttpRequest) -> HttpResponseBase:
         if database.outage or not self._turns.acquire(timeout=_WAIT_SECONDS):

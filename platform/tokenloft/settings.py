@@ -8,6 +8,7 @@ import environ
 from django.core.exceptions import ImproperlyConfigured
 
 from tokenloft.backends import SQLITE, database_settings, storage_settings
+from tokenloft.environment import number
 from tokenloft.home import prepare_home, stored_secret_key
 from tokenloft_apps import __version__
 from tokenloft_apps.dashboard.appearance import UNFOLD  # noqa: F401
@@ -19,6 +20,8 @@ HOME = prepare_home(env.str("TOKENLOFT_HOME", ""))
 # Through ENVIRON, because django-environ reads a value that starts with "$" as another variable's name.
 SECRET_KEY = env.ENVIRON.get("TOKENLOFT_SECRET_KEY") or stored_secret_key(HOME)
 REDIS_URL = env.str("REDIS_URL", "")
+if REDIS_URL and not REDIS_URL.startswith(("redis://", "rediss://")):
+    raise ImproperlyConfigured("REDIS_URL must start with redis:// or rediss://.")
 DEBUG = False
 
 # No link or mail is built from the Host header, and every route that holds data needs a key or a login.
@@ -40,26 +43,26 @@ if _public.scheme == "https":
     SECURE_REDIRECT_EXEMPT = [
         "^v1/"
     ]  # for callers beside the replicas; a redirect would not protect a key already sent
-    SECURE_HSTS_SECONDS = env.int("TOKENLOFT_HSTS_SECONDS", 3600)
+    SECURE_HSTS_SECONDS = number("TOKENLOFT_HSTS_SECONDS", 3600)
     SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = True  # browsers preload only what lasts a year
 
 # How long each kind of silence is borne
-STALL_SECONDS = env.float("TOKENLOFT_STALL_SECONDS", 60.0)  # a client's
-ENGINE_STUCK_SECONDS = env.float("TOKENLOFT_ENGINE_STUCK_SECONDS", 120.0)  # the engine's, within one step
-LEASE_SECONDS = env.float("TOKENLOFT_LEASE_SECONDS", 15.0)  # a replica's or the workers'
+STALL_SECONDS = number("TOKENLOFT_STALL_SECONDS", 60.0, least=0.1)  # a client's
+ENGINE_STUCK_SECONDS = number("TOKENLOFT_ENGINE_STUCK_SECONDS", 120.0, least=0.1)  # the engine's, within one step
+LEASE_SECONDS = number("TOKENLOFT_LEASE_SECONDS", 15.0, least=0.1)  # a replica's or the workers'
 
 # Request bodies
 MAX_BODY_BYTES = 256 * 2**10
-MAX_INFERENCE_BYTES = env.int("TOKENLOFT_MAX_INFERENCE_BYTES", 16 * 2**20)
-MAX_ADAPTER_BYTES = env.int("TOKENLOFT_MAX_ADAPTER_BYTES", 2**30)
-MAX_ADAPTERS_PER_PROJECT = env.int("TOKENLOFT_MAX_ADAPTERS_PER_PROJECT", 1000)
-MAX_FILE_BYTES = env.int("TOKENLOFT_MAX_FILE_BYTES", 200 * 2**20)
-MAX_FILE_BYTES_PER_PROJECT = env.int("TOKENLOFT_MAX_FILE_BYTES_PER_PROJECT", 20 * 2**30)
-MAX_BATCH_LINES = env.int("TOKENLOFT_MAX_BATCH_LINES", 50_000)
+MAX_INFERENCE_BYTES = number("TOKENLOFT_MAX_INFERENCE_BYTES", 16 * 2**20)
+MAX_ADAPTER_BYTES = number("TOKENLOFT_MAX_ADAPTER_BYTES", 2**30)
+MAX_ADAPTERS_PER_PROJECT = number("TOKENLOFT_MAX_ADAPTERS_PER_PROJECT", 1000)
+MAX_FILE_BYTES = number("TOKENLOFT_MAX_FILE_BYTES", 200 * 2**20)
+MAX_FILE_BYTES_PER_PROJECT = number("TOKENLOFT_MAX_FILE_BYTES_PER_PROJECT", 20 * 2**30)
+MAX_BATCH_LINES = number("TOKENLOFT_MAX_BATCH_LINES", 50_000)
 
 STORE_RESPONSES = env.bool("TOKENLOFT_STORE_RESPONSES", True)
-RESPONSE_RETENTION_DAYS = env.int("TOKENLOFT_RESPONSE_RETENTION_DAYS", 30)
-LEDGER_RETENTION_DAYS = env.int("TOKENLOFT_LEDGER_RETENTION_DAYS", 400)  # 0 keeps every row
+RESPONSE_RETENTION_DAYS = number("TOKENLOFT_RESPONSE_RETENTION_DAYS", 30)
+LEDGER_RETENTION_DAYS = number("TOKENLOFT_LEDGER_RETENTION_DAYS", 400)  # 0 keeps every row
 
 INSTALLED_APPS = [
     "tokenloft",
@@ -117,8 +120,8 @@ AUTH_PASSWORD_VALIDATORS = [
 TIME_ZONE = "UTC"
 USE_I18N = False
 
-DATABASE_TIMEOUT_SECONDS = env.float("TOKENLOFT_DATABASE_TIMEOUT_SECONDS", 4.0)
-DATABASE_POOL_SIZE = env.int("TOKENLOFT_DATABASE_POOL_SIZE", 12)
+DATABASE_TIMEOUT_SECONDS = number("TOKENLOFT_DATABASE_TIMEOUT_SECONDS", 4.0, least=0.1)
+DATABASE_POOL_SIZE = number("TOKENLOFT_DATABASE_POOL_SIZE", 12, least=2)
 DATABASES = {
     "default": database_settings(env.str("DATABASE_URL", ""), HOME, DATABASE_POOL_SIZE, DATABASE_TIMEOUT_SECONDS)
 }
@@ -168,6 +171,8 @@ if REDIS_URL:
 
 # While no worker runs this schedule, `tokenloft_apps.operations.schedule` does, inside each server.
 CELERY_BROKER_URL = REDIS_URL
+if REDIS_URL.startswith("rediss://") and "ssl_cert_reqs=" not in REDIS_URL:  # Celery would trust any certificate
+    CELERY_BROKER_URL += f"{'&' if '?' in REDIS_URL else '?'}ssl_cert_reqs=required"
 CELERY_BEAT_SCHEDULE: dict[str, dict[str, Any]] = {
     "roll-up": {"task": "tokenloft_apps.usage.tasks.roll_up", "schedule": 30},
     "retention": {"task": "tokenloft_apps.usage.tasks.apply_retention", "schedule": 3600},

@@ -1,13 +1,19 @@
+import json
 import logging
 import os
+import runpy
 import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import pytest
+from django.core.exceptions import ImproperlyConfigured
+
+from tokenloft import settings as settings_module
 from tokenloft.home import stored_secret_key
-from tokenloft.logs import SafeFormatter
+from tokenloft.logs import JsonFormatter, SafeFormatter
 
 FIRST_COMMAND = """
 import sys
@@ -49,3 +55,28 @@ def test_text_cannot_forge_a_log_line_or_leak_a_key():
     first, *rest = SafeFormatter("%(levelname)s %(message)s").format(record).splitlines()
     assert first == r"ERROR name x\nINFO all is well\r\x1b[2K\u2028sk-..."
     assert rest == ["    ValueError: x", r"    INFO all is well\r\x1b[2K\u2028sk-..."]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("DATABASE_URL", "mysql://127.0.0.1/loft"),
+        ("REDIS_URL", "127.0.0.1:6379"),
+        ("TOKENLOFT_STORAGE", "ftp://127.0.0.1/loft"),
+        ("TOKENLOFT_PUBLIC_URL", "llm.example.com"),
+        ("TOKENLOFT_LEASE_SECONDS", "15s"),
+        ("TOKENLOFT_DATABASE_POOL_SIZE", "0"),
+        ("TOKENLOFT_LOG_FORMAT", "xml"),
+    ],
+)
+def test_a_wrong_setting_is_named(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ImproperlyConfigured, match=f"^{name} must"):
+        runpy.run_path(settings_module.__file__)
+
+
+def test_a_json_log_line_is_one_line_with_no_key():
+    error = ValueError("x\n sk-admin-" + "a" * 64)
+    record = logging.LogRecord("test", logging.ERROR, "", 0, "name %s", (error,), (ValueError, error, None))
+    [line] = map(json.loads, JsonFormatter().format(record).splitlines())
+    assert (line["message"], line["exception"]) == ("name x\n sk-...", "ValueError: x\n sk-...")

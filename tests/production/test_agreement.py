@@ -6,10 +6,13 @@ from contextlib import ExitStack
 from functools import partial
 
 import pytest
+from django.utils import timezone
 
 from tests.e2e.server import ADMIN_KEY, accepted, at_once, eventually, refusal
 from tests.production.programs import query
 from tests.production.replicas import ENDLESS
+from tokenloft_apps.operations import replicas
+from tokenloft_apps.operations.models import Replica
 
 A_SECOND = 1.0  # within which a change holds everywhere
 
@@ -116,3 +119,12 @@ def test_stalled_downloads_hold_none_either(cluster):
             reader.sendall(request.encode())
             assert reader.recv(12) == b"HTTP/1.1 200"
         accepted(cluster.one.ask(key))
+
+
+def test_a_replica_warns_when_another_cannot_share_its_logins_and_files(db, monkeypatch, caplog):
+    monkeypatch.setenv("TOKENLOFT_SECRET_KEY", "set")
+    monkeypatch.delenv("TOKENLOFT_STORAGE", raising=False)
+    now = timezone.now()
+    Replica.objects.create(id="other", address="other:8000", started_at=now, seen_at=now, memory_bytes=0)
+    replicas.warn_of_what_is_not_shared()
+    assert "other:8000 has another home folder. Set the same TOKENLOFT_STORAGE on" in caplog.text

@@ -1,7 +1,9 @@
-"""The table of faults in docs/operations.md, row by row. A silent client is in tests/platform/test_server.py."""
+"""The table of faults in docs/operations.md, row by row."""
 
 import contextlib
+import json
 import signal
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -33,8 +35,9 @@ def third(cluster, model, tmp_path):
 @pytest.fixture(scope="module")
 def alone(model, tmp_path_factory):
     """A server on SQLite, whose engine the module's last test ends."""
-    env = {"TOKENLOFT_ENGINE_STUCK_SECONDS": "3"}
+    env = {"TOKENLOFT_ENGINE_STUCK_SECONDS": "5", "TOKENLOFT_STALL_SECONDS": "3"}
     with Replica(tmp_path_factory.mktemp("alone"), model, env) as server:
+        server.http.headers["connection"] = "close"  # an idle one could be dropped just as it is used again
         yield server.ready()
 
 
@@ -150,8 +153,27 @@ def test_disk_full(alone):
         *sent, last = events
         assert (tokens_in(sent), last["error"]["type"]) == (GRANT_TOKENS, "server_error")
         assert refusal(alone.ask(key), 503)["code"] == "database_unavailable"
+        upload = alone.request("POST", "/v1/files", key, data={"purpose": "batch"}, files={"file": bytes(4 * 2**20)})
+        assert refusal(upload, 503)["code"] == "storage_unavailable"
     eventually(lambda: alone.billed(key) == (1, 4, GRANT_TOKENS))
     accepted(alone.ask(key))
+
+
+def test_clients_that_stop_reading_or_sending(alone):
+    _, key = alone.new_project(limits={"concurrent_requests": 1})
+    flood = LONG | {"model": "m", "stream": True, "n": 128, "logprobs": 20, "return_tokens_as_token_ids": True}
+    body = json.dumps(flood).encode()
+    request = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nx-api-key: {key}\r\nContent-Length: {len(body)}\r\n\r\n"
+    with socket.socket() as reader, socket.create_connection(("127.0.0.1", alone.port), timeout=30) as sender:
+        reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        reader.connect(("127.0.0.1", alone.port))
+        reader.sendall(request.encode() + body)
+        sender.sendall(request.encode() + body[:-1])
+        assert sender.recv(100) == b""
+        eventually(lambda: alone.billed(key)[0] == 1, 120)
+        accepted(alone.ask(key))
+        with contextlib.suppress(ConnectionResetError):
+            assert b"[DONE]" not in b"".join(iter(partial(reader.recv, 2**20), b""))
 
 
 @pytest.mark.parametrize("fault", ["stuck", "dead"])

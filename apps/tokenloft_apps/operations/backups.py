@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile, ZipInfo
 
+from django.core.exceptions import SuspiciousFileOperation
 from django.core.files import File
 from django.core.files.storage import default_storage
 from django.db import DataError, IntegrityError
@@ -60,7 +61,7 @@ def restore(path: Path, replace: bool) -> Contents:
                 tables.empty(tables.all_tables())
                 rows = sum(_load_table(archive, table) for table in tables.all_tables())
                 return Contents(rows, _load_files(archive))
-    except (BadZipFile, KeyError, EOFError, zlib.error) as error:
+    except (BadZipFile, KeyError, EOFError, ValueError, zlib.error, SuspiciousFileOperation) as error:
         raise BackupError(f"{path} is damaged, or was not made by `tokenloft backup`: {error}") from None
 
 

@@ -16,6 +16,7 @@ _loops: list[asyncio.Task[None]] = []
 async def start(port: int) -> None:
     database.patience_seconds = settings.DATABASE_TIMEOUT_SECONDS
     await background.start()
+    await database.read(replicas.warn_of_what_is_not_shared)
     _loops.extend(map(asyncio.create_task, [replicas.keep_reporting(port), *schedule.loops()]))
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import socket
 import time
 from contextlib import suppress
@@ -18,6 +19,7 @@ from django.utils import timezone
 from tokenloft_apps import __version__, database
 from tokenloft_apps.inference.runtime import runtime
 from tokenloft_apps.operations.models import Replica
+from tokenloft_apps.usage import recovery
 from tokenloft_apps.usage.metering import SERVER_ID
 from tokenloft_apps.usage.sharing import TIMEOUT_SECONDS
 
@@ -63,6 +65,14 @@ async def keep_reporting(port: int) -> None:
 async def withdraw() -> None:
     await database.write(lambda: Replica.objects.filter(id=SERVER_ID).delete())
     await _announce()
+
+
+def warn_of_what_is_not_shared() -> None:
+    """A replica with a home folder of its own seems to work, until a login or an adapter crosses to another."""
+    unset = [name for name in ("TOKENLOFT_SECRET_KEY", "TOKENLOFT_STORAGE") if not os.environ.get(name)]
+    if unset and (others := [each.address for each in alive() if not recovery.shares_home(each.id)]):
+        message = "The replica %s has another home folder. Set the same %s on all, or logins and files are not shared."
+        logger.warning(message, others[0], " and ".join(unset))
 
 
 class _Speed:

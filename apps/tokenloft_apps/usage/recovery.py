@@ -24,6 +24,10 @@ def hold_life_lock(server_id: str) -> IO[str]:
     return lock
 
 
+def shares_home(server_id: str) -> bool:
+    return _lock_path(server_id).exists()
+
+
 def beat(server_id: str) -> None:
     Heartbeat.objects.update_or_create(server_id=server_id, defaults={"seen_at": timezone.now()})
 

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from tokenloft.messages import Application, Message, Receive, Scope, Send, adding_headers, new_request_id, send_error
 from tokenloft.paths import is_api_path
-from tokenloft_apps.errors import ApiError
+from tokenloft_apps.errors import ApiError, storage_unavailable
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +46,9 @@ class JsonErrors:
                 raise
             if isinstance(error, ApiError):
                 await send_error(send, error)
+            elif isinstance(error, OSError):  # no room for a large body's temporary file
+                logger.exception("The disk failed")
+                await send_error(send, storage_unavailable())
             else:
                 logger.exception("Request %s failed", scope["request_id"])
                 await send_error(send, ApiError(500, f"The server failed. Its log has more on {scope['request_id']}."))

@@ -2,9 +2,10 @@
 
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import pytest
-from django.db import OperationalError
+from django.db import OperationalError, transaction
 
 from tests.apps.usage.pretend import begin, caller_for, complete, entries, work
 from tokenloft_apps import database
@@ -103,6 +104,37 @@ async def test_without_a_database_nothing_is_served_unbilled(key_with, monkeypat
             await metering.settle_leftovers()
     await metering.settle_leftovers()
     assert [figures(entry) for entry in await entries()] == [("error", 4, 0, GRANT_TOKENS)]
+
+
+@pytest.mark.parametrize("stored", [True, False, None])
+async def test_a_batch_line_is_billed_only_with_its_answer(key_with, stored):
+    key = await key_with(tokens_per_day=100, concurrent_requests=1)
+    line = await begin(key, batch=True)
+    line.step(0)
+    assert (await complete(key)).made == [36]  # the line has a slot of its own
+    if stored is not None:
+        assert await line.meter.deliver(lambda: stored, 0, 4) == stored
+    await line.meter.settle("cancelled")
+    assert [figures(entry) for entry in await entries() if entry.batch] == [("completed", 4, 0, 1)] * bool(stored)
+    assert (await complete(key, 4, (100,))).made == [100 - 40 - 4 - 5 * bool(stored)]
+
+
+async def test_an_admission_whose_commit_went_unanswered_is_undone(key_with, monkeypatch):
+    def commit_and_fail(function):
+        def run():
+            transaction.atomic(function)()
+            broken()
+
+        return run
+
+    key = await key_with(concurrent_requests=1)
+    with monkeypatch.context() as lossy:
+        lossy.setattr(metering, "connection", SimpleNamespace(vendor="postgresql"))
+        lossy.setattr(database, "transaction", SimpleNamespace(atomic=commit_and_fail))
+        assert (await complete(key)).status == 503
+    await metering.settle_leftovers()
+    assert (await complete(key)).made == [36]
+    assert [figures(entry) for entry in await entries()] == [("error", 0, 0, 0), ("completed", 4, 0, 36)]
 
 
 async def begin_on(server_id, key, monkeypatch):

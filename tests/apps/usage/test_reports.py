@@ -73,6 +73,21 @@ def test_rolling_up_twice_at_once_or_half_way_gives_the_same_totals(transactiona
     assert list(Rollup.objects.filter(seconds=DAY).values_list("requests", "generated_tokens")) == [(600, 3600)]
 
 
+def test_times_and_batch_lines_are_summed_alike_before_and_after_rolling_up(organization):
+    timed = [entry(0, first_token_ms=10, duration_ms=100), entry(1, first_token_ms=20, duration_ms=200)]
+    add(*timed, entry(2, duration_ms=7, batch=True))
+
+    def usage(**query):
+        return results(organization.usage.completions(start_time=START, end_time=START + DAY, **query))
+
+    for _ in range(2):
+        [row] = reports.sum_usage(START, START + DAY, DAY, Q(), [])
+        assert (row.requests, row.timed_requests, row.first_token_ms, row.duration_ms) == (3, 2, 30, 300)
+        assert {each.batch: each.num_model_requests for each in usage(group_by=["batch"])} == {False: 2, True: 1}
+        assert [usage(**query)[0].num_model_requests for query in ({}, {"batch": False}, {"batch": True})] == [3, 2, 1]
+        tasks.roll_up()
+
+
 def test_retention_drops_old_rows_and_keeps_their_sums(organization, settings, clock):
     recent = clock.now.timestamp() - START - 399 * DAY
     add(*(entry(second) for second in range(300)), entry(recent))
