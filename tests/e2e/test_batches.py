@@ -4,6 +4,7 @@ import json
 import signal
 import sqlite3
 from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 from openai.types import Batch, Completion, CreateEmbeddingResponse
@@ -11,7 +12,7 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from tests import tiny
-from tests.e2e.server import ADMIN_KEY, accepted, eventually, serve
+from tests.e2e.server import ADMIN_KEY, KEY, accepted, bearer, eventually, serve
 
 FLAGS = "--kv-cache-tokens", 4096, "--max-num-seqs", 8
 COMPLETIONS = "/v1/completions"
@@ -114,6 +115,13 @@ def test_refused_lines_go_to_the_error_file_and_the_rest_go_on(server, checkpoin
     assert (server.billed(key), batch.model) == ((2, 8, 12), None)
     plain, adapted = (line["response"]["body"]["choices"] for line in answers)
     assert plain != adapted == server.complete(key, **bodies[-1])["choices"]
+
+
+@pytest.mark.parametrize(("key", "mebibytes", "status"), [(KEY, 201, 413), (None, 1, 401), (ADMIN_KEY, 1, 403)])
+def test_an_upload_is_refused_before_any_of_it_is_sent(server, key, mebibytes, status):
+    with closing(HTTPConnection("127.0.0.1", server.port, timeout=60)) as connection:
+        connection.request("POST", "/v1/files", headers=bearer(key) | {"content-length": mebibytes * 2**20})
+        assert connection.getresponse().status == status
 
 
 def test_lines_wait_for_limits_and_leave_them_to_interactive_requests(server):

@@ -207,6 +207,12 @@ def test_truncation_drops_the_oldest_turns_and_keeps_the_rules(server):
     assert refusal(server.post(PATH, input="x" * 2000, truncation="auto"))["code"] == "context_length_exceeded"
 
 
+def test_references_cannot_multiply_a_conversation(server):
+    large = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "x" * 2**20}]}  # costs no tokens
+    stored = server.sdk().responses.input_items.list(create(server, input=[user("Hi"), large])["id"], limit=1).data[0]
+    assert "whole conversation" in refusal(server.post(PATH, input=[{"id": stored.id}] * 5000))["message"]
+
+
 def test_store_false_keeps_no_text(server):
     def stored_anywhere(text):
         with closing(sqlite3.connect(next(server.log.parent.glob("*.sqlite3")))) as database:
@@ -251,6 +257,7 @@ def test_an_outsider_gets_nothing(server):
         ({"previous_response_id": "resp_\0"}, "previous_response_id", "There is no response"),
         ({"background": True}, "background", "Use a batch"),
         ({"conversation": "conv_1"}, "conversation", "previous_response_id"),
+        ({"metadata": {"k" * 65: ""}}, "metadata", "64"),
         ({"n": 2}, "n", "one answer"),
     ],
 )

@@ -52,6 +52,8 @@ class Runner:
                 await self._release_strays()
             except Error as error:
                 logger.debug("Cannot look for batches: %s", error)  # the heartbeat reports an outage
+            except Exception:
+                logger.exception("Cannot look for batches")
             await asyncio.sleep(POLL_SECONDS)
 
     async def _release_strays(self) -> None:

@@ -13,6 +13,7 @@ from tokenloft_apps import database
 from tokenloft_apps.batches import files, finalization, leases, lines
 from tokenloft_apps.batches.models import Batch, Line
 from tokenloft_apps.batches.validation import Validation
+from tokenloft_apps.inference.runtime import runtime
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +57,8 @@ def advance_soon(batch_id: str) -> None:
 
 
 def _advance_or_send(batch_id: str) -> None:
+    if runtime.draining:  # the process would wait for it
+        return
     try:
         if settings.CELERY_BROKER_URL:
             _sender().send_task(f"{__name__}.advance_batch", [batch_id], retry=False, expires=60, ignore_result=True)

@@ -8,7 +8,9 @@ from typing import Any, ClassVar
 import msgspec
 from channels.consumer import AsyncConsumer
 from channels.exceptions import StopConsumer
+from django.db import InterfaceError, OperationalError
 
+from tokenloft_apps import database
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.inference.wire.lines import encode_line
 from tokenloft_apps.tenants.authentication import authenticate
@@ -90,6 +92,8 @@ class ApiConsumer(AsyncConsumer):  # type: ignore[misc]
             await self.handle(body)
         except ApiError as error:
             await self._fail(error)
+        except (OperationalError, InterfaceError):
+            await self._fail(database.unavailable())
         except Exception:
             logger.exception("Request %s failed", self.scope["request_id"])
             await self._fail(ApiError(500, f"The server failed. Its log has more on {self.scope['request_id']}."))

@@ -3,7 +3,7 @@
 import time
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import count
+from itertools import chain, count
 
 from django.conf import settings
 from django.db import Error
@@ -15,7 +15,7 @@ from tokenloft_apps.inference.calls.chat import ChatCall
 from tokenloft_apps.inference.wire.parsing import invalid
 from tokenloft_apps.responses import storage
 from tokenloft_apps.responses.body import ResponseBody
-from tokenloft_apps.responses.items import as_messages, require_calls_for_outputs
+from tokenloft_apps.responses.items import as_messages, bounded, require_calls_for_outputs
 from tokenloft_apps.responses.output import Output
 from tokenloft_apps.tenants.caller import Caller
 from tokenloft_engine import ContextLengthError, Delta, Request, RequestError, merge
@@ -47,17 +47,19 @@ class ResponseCall(StreamingCall):
                     raise ApiError(400, message, param="previous_response_id", code="previous_response_not_found")
                 self._earlier = [*found[1], *found[0]["output"]]
             if references:
-                self._referenced = await database.read(storage.find_items, caller.project_id, references)
+                items = await database.read(bounded, storage.find_items(caller.project_id, references))
+                self._referenced = {item["id"]: item for item in items}
         except Error as error:
             raise database.unavailable() from error
         if missing := references - self._referenced.keys():
             raise invalid("input", f"there is no item {min(missing)[:80]!r} to refer to. {_why_missing()}")
 
     def prepare(self) -> list[Request]:
-        self._items = self._earlier + [
+        sent = (
             self._referenced[item.id or ""] if item.kind == "item_reference" else item.as_stored(self._id, index)
             for index, item in enumerate(self.body.items)
-        ]
+        )
+        self._items = bounded(chain(self._earlier, sent))
         require_calls_for_outputs(self._items)
         try:
             if self.body.truncation == "auto" and not self._fits(self._items):

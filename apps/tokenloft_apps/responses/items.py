@@ -1,9 +1,10 @@
 """Input items: as they are sent, as they are stored and listed, and as chat messages."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
+from django.conf import settings
 
 from tokenloft_apps.inference.calls.base import Json
 from tokenloft_apps.inference.wire.messages import FunctionCall, Message, ToolCall
@@ -76,6 +77,16 @@ class Item(msgspec.Struct):
 
 def output_text(text: str) -> Json:
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def bounded(items: Iterable[Json]) -> list[Json]:
+    """References and earlier turns cannot make a conversation larger than one that could be sent."""
+    kept, size = [], 0
+    for item in items:
+        if (size := size + len(msgspec.json.encode(item))) > settings.MAX_INFERENCE_BYTES:
+            raise invalid("input", f"the whole conversation has more than {settings.MAX_INFERENCE_BYTES:,} bytes.")
+        kept.append(item)
+    return kept
 
 
 def require_calls_for_outputs(items: Sequence[Json]) -> None:

@@ -1,7 +1,7 @@
 """Stored responses, as one project sees them."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -41,14 +41,13 @@ def find(project_id: str | None, response_id: str) -> tuple[Json, list[Json]] | 
     return (_decode(row.response), _decode(row.input_items)) if row else None
 
 
-def find_items(project_id: str | None, item_ids: Collection[str]) -> dict[str, Json]:
-    """Those that exist, by id."""
-    items: dict[str, Json] = {}
-    for response_id in {f"resp_{match['response']}" for match in map(_ITEM_ID.fullmatch, item_ids) if match}:
-        if found := find(project_id, response_id):
+def find_items(project_id: str | None, item_ids: Collection[str]) -> Iterator[Json]:
+    """Those that exist."""
+    for digits in {match["response"] for match in map(_ITEM_ID.fullmatch, item_ids) if match}:
+        if found := find(project_id, f"resp_{digits}"):
             response, input_items = found
-            items |= {item["id"]: item for item in (*input_items, *response["output"]) if item["id"] in item_ids}
-    return items
+            own = (item for item in (*input_items, *response["output"]) if digits in item["id"])
+            yield from (item for item in own if item["id"] in item_ids)
 
 
 def delete(project_id: str | None, response_id: str) -> bool:
