@@ -150,7 +150,7 @@ class ModelAdmin(AdminBase):
     def status(self, model: ServedModel) -> str:
         return format_html('<div data-live="model:{}">{}</div>', model.name, live.model_status(model.name))
 
-    @admin.display(description="USD a million tokens")
+    @admin.display(description="USD / 1M tokens")
     def prices(self, model: ServedModel) -> str:
         if not any(model.prices):
             return "Free"

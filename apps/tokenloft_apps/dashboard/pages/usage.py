@@ -38,10 +38,11 @@ class ModelFilter(ColumnFilter):
     title, parameter_name = "model", "model"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> Choices:
-        own = list(projects_of(request.user).values_list("id", flat=True))
-        sources: list[QuerySet[Any]] = [Rollup.objects.filter(seconds=DAY), Entry.objects.filter(rolled_up=False)]
-        pairs = {pair for rows in sources for pair in rows.values_list("project_id", self.parameter_name).distinct()}
-        return sorted({(name, name) for project_id, name in pairs if name and project_id in own})
+        """From the sums by day, and the few entries that are not yet in them. DISTINCT would read all entries."""
+        own, columns = set(projects_of(request.user).values_list("id", flat=True)), ("project_id", self.parameter_name)
+        summed = Rollup.objects.filter(seconds=DAY).values_list(*columns).distinct()
+        latest = Entry.objects.filter(rolled_up=False).order_by("-started_at").values_list(*columns)[:1000]
+        return sorted({(name, name) for project_id, name in (*summed, *latest) if name and project_id in own})
 
 
 class AdapterFilter(ModelFilter):
