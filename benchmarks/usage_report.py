@@ -30,10 +30,11 @@ def add_entries(count: int, start: int, seconds: int) -> None:
             WITH RECURSIVE numbers(n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM numbers WHERE n + 1 < %s)
             INSERT INTO usage_entry (
                 started_at, request_id, kind, project_id, key_id, model, adapter, outcome, rolled_up, prompt_tokens,
-                cached_tokens, generated_tokens, granted_tokens, input_price, cached_input_price, output_price
+                cached_tokens, generated_tokens, granted_tokens, input_price, cached_input_price, output_price,
+                batch
             )
             SELECT datetime(%s + n * %s / %s, 'unixepoch'), 'req_' || n, 'completions', 'proj_' || (n %% {PROJECTS}),
-                'key_' || (n %% {KEYS}), 'model-' || (n %% {MODELS}), '', 'completed', 0, 100, 32, 50, 128, 9, 3, 27
+                'key_' || (n %% {KEYS}), 'model-' || (n %% {MODELS}), '', 'completed', 0, 100, 32, 50, 128, 9, 3, 27, 0
             FROM numbers
             """,
             [count, start, seconds, count],

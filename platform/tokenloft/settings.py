@@ -205,7 +205,8 @@ LOGGING = {
     "loggers": {
         "django": {"handlers": [], "level": "WARNING"},
         "django.request": {"level": "ERROR"},  # a refusal is the caller's news, not the operator's
-        "psycopg.pool": {"level": "ERROR"},  # it would report each attempt of an outage
+        "psycopg.pool": {"level": "ERROR"},  # these two would report each attempt of an outage
+        "channels_redis": {"level": "CRITICAL"},
         "tokenloft.access": {"level": "INFO" if env.bool("TOKENLOFT_ACCESS_LOG", _log_format == "json") else "ERROR"},
         **{
             name: {"level": env.str("TOKENLOFT_LOG_LEVEL", "INFO").upper()}

@@ -182,3 +182,8 @@ def test_a_port_in_use_is_one_clear_line():
     assert ended.returncode == 1
     assert ended.stderr.startswith(f"Cannot listen on 127.0.0.1:{port}: ")
     assert ended.stderr.endswith("Address already in use\n")
+
+
+def test_a_url_that_is_too_long_gets_a_json_400(server):
+    reply = server.http.get("/facts?" + "a" * 20_000)
+    assert (reply.status_code, "too long" in reply.json()["error"]["message"]) == (400, True)

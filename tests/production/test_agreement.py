@@ -13,6 +13,7 @@ from tests.production.programs import query
 from tests.production.replicas import ENDLESS
 from tokenloft_apps.operations import replicas
 from tokenloft_apps.operations.models import Replica
+from tokenloft_apps.usage import recovery
 
 A_SECOND = 1.0  # within which a change holds everywhere
 
@@ -126,5 +127,8 @@ def test_a_replica_warns_when_another_cannot_share_its_logins_and_files(db, monk
     monkeypatch.delenv("TOKENLOFT_STORAGE", raising=False)
     now = timezone.now()
     Replica.objects.create(id="other", address="other:8000", started_at=now, seen_at=now, memory_bytes=0)
+    replicas.warn_of_what_is_not_shared()
+    assert not caplog.text  # one that has been buried leaves no sign of its home
+    recovery.beat("other")
     replicas.warn_of_what_is_not_shared()
     assert "other:8000 has another home folder. Set the same TOKENLOFT_STORAGE on" in caplog.text

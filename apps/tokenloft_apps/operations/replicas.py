@@ -70,7 +70,7 @@ async def withdraw() -> None:
 def warn_of_what_is_not_shared() -> None:
     """A replica with a home folder of its own seems to work, until a login or an adapter crosses to another."""
     unset = [name for name in ("TOKENLOFT_SECRET_KEY", "TOKENLOFT_STORAGE") if not os.environ.get(name)]
-    if unset and (others := [each.address for each in alive() if not recovery.shares_home(each.id)]):
+    if unset and (others := [each.address for each in alive() if recovery.has_another_home(each.id)]):
         message = "The replica %s has another home folder. Set the same %s on all, or logins and files are not shared."
         logger.warning(message, others[0], " and ".join(unset))
 

@@ -24,8 +24,8 @@ def hold_life_lock(server_id: str) -> IO[str]:
     return lock
 
 
-def shares_home(server_id: str) -> bool:
-    return _lock_path(server_id).exists()
+def has_another_home(server_id: str) -> bool:
+    return Heartbeat.objects.filter(server_id=server_id).exists() and not _lock_path(server_id).exists()
 
 
 def beat(server_id: str) -> None:

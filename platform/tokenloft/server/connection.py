@@ -139,8 +139,11 @@ class Channel(HTTPChannel):
         if self._linger is None:
             super().rawDataReceived(data)
 
+    def lineLengthExceeded(self, line: bytes) -> None:
+        self._respondToBadRequestAndDisconnect()  # Twisted would hang up without a word
+
     def _respondToBadRequestAndDisconnect(self) -> None:
-        body = json.dumps(ApiError(400, "The request is not valid HTTP, or its headers are too long.").body())
+        body = json.dumps(ApiError(400, "The request is not valid HTTP, or its URL or headers are too long.").body())
         self.transport.write(
             "HTTP/1.1 400 Bad Request\r\nConnection: close\r\nContent-Type: application/json\r\n"
             f"X-Request-Id: {new_request_id()}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
