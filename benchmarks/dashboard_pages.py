@@ -1,4 +1,4 @@
-"""Times the dashboard's pages over a large ledger on SQLite. A million rows take about 400 MB in the temporary folder."""
+"""Times the dashboard's pages over a large ledger on SQLite. It is made in the temporary folder."""
 
 import argparse
 import statistics

@@ -48,7 +48,8 @@ def chat(page, *models):
 def reference_reply(model):
     tokenizer = tiny.byte_tokenizer()
     prompt = tokenizer.apply_chat_template([{"role": "user", "content": QUESTION}], add_generation_prompt=True)
-    return tokenizer.decode(tiny.greedy(model, prompt["input_ids"], 12), skip_special_tokens=True)
+    text = tokenizer.decode(tiny.greedy(model, prompt["input_ids"], 12), skip_special_tokens=True)
+    return text.replace("\N{REPLACEMENT CHARACTER}", "")  # the server leaves out bytes that are not UTF-8
 
 
 def test_an_operators_first_day(log_in, server, checkpoints, tmp_path):
