@@ -13,6 +13,7 @@ from openai.types.responses import Response
 
 from tests import tiny
 from tests.e2e.server import ADMIN_KEY, KEY, accepted, bearer, eventually, serve
+from tests.production.replicas import PACED
 
 FLAGS = "--kv-cache-tokens", 4096, "--max-num-seqs", 8
 COMPLETIONS = "/v1/completions"
@@ -172,28 +173,39 @@ def test_revoking_the_key_stops_its_batch(server):
 
 
 def test_each_line_is_answered_and_billed_once_across_a_kill_a_drain_and_replicas(tmp_path, checkpoints):
-    model, extra, lines = checkpoints("llama"), str(checkpoints("gpt2")), 80
-    running = "SELECT COUNT(*) FROM batches_line WHERE state = 'running' AND server_id = '{}'"
+    extra, pace = str(checkpoints("gpt2")), tmp_path / "pace"
+    bodies = [SHORT | {"max_tokens": 1}] * 10 + [LONG | {"temperature": 1}] * 20
+    tokens = 30 * 4 + 10 * 1 + 20 * 150
 
-    with serve(tmp_path, model, *FLAGS) as first:
-        [(first_id,)] = query(first, "SELECT server_id FROM usage_heartbeat")
-        _, key = first.new_project()
-        with serve(tmp_path, model, *FLAGS, "--model", extra) as second:
-            # Only the second has this model, so the first must leave these lines to it.
-            _, other = first.new_project()
-            assert not finish(first, other, start(first, other, [SHORT | {"model": extra}] * 30))[2]
+    def replica(*flags):
+        return serve(tmp_path, checkpoints("llama"), *FLAGS, *flags, program=PACED)
 
-            batch_id = start(first, key, [LONG] * lines)
-            reach(first, key, batch_id, 5)
-            eventually(lambda: query(first, running.format(first_id))[0][0] >= 4)
-            first.process.kill()
-            reach(second, key, batch_id, state(second, key, batch_id).request_counts.completed + 5)
-            second.process.send_signal(signal.SIGTERM)
-            assert second.process.wait(30) == 0
-    assert query(first, "SELECT COUNT(*) FROM batches_line WHERE state = 'waiting'") != [(0,)]
+    def start_slowly(server, key, seats):
+        pace.write_text("0.1")
+        batch_id = start(server, key, bodies)
+        reach(server, key, batch_id, 10)
+        eventually(lambda: query(server, "SELECT COUNT(*) FROM usage_entry WHERE server_id NOT NULL") == [(seats,)])
+        return batch_id
 
-    with serve(tmp_path, model, *FLAGS) as third:
-        _, answers, errors = finish(third, key, batch_id)
-        assert (len(answers), errors) == (lines, [])
-        assert third.billed(key) == (lines, 4 * lines, 150 * lines)
-        assert {total for (total,) in query(third, "SELECT tokens FROM usage_tally")} == {154 * lines, 10 * 30}
+    with replica() as first, replica("--model", extra) as second:
+        (_, key), (_, other) = first.new_project(), first.new_project()
+        # Only the second has this model, so the first must leave these lines to it.
+        assert not finish(first, other, start(first, other, [SHORT | {"model": extra}] * 30))[2]
+
+        killed = start_slowly(first, key, seats=16)
+        first.process.kill()
+        pace.write_text("")
+        assert not finish(second, key, killed)[2]
+
+        drained = start_slowly(second, key, seats=8)
+        second.process.send_signal(signal.SIGTERM)
+        assert second.process.wait(30) == 0
+    assert query(first, "SELECT DISTINCT state, failures FROM batches_line WHERE number > 18") == [("waiting", 0)]
+    assert query(first, "SELECT id FROM batches_line WHERE state = 'running'") == []
+
+    pace.write_text("")
+    with replica() as third:
+        assert not finish(third, key, drained)[2]
+        requests, *billed = third.billed(key)
+        assert (requests, sum(billed)) == (2 * 30, 2 * tokens)
+        assert {total for (total,) in query(third, "SELECT tokens FROM usage_tally")} == {2 * tokens, 30 * 10}
