@@ -11,6 +11,8 @@ from typing import Any
 
 import httpx
 
+_GREEDY_STREAM = {"temperature": 0, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+
 
 class BenchmarkError(Exception):
     pass
@@ -45,8 +47,7 @@ class Endpoint:
     async def complete(
         self, prompt: str | Sequence[int], max_tokens: int, on_token: Callable[[], object] = lambda: None
     ) -> Timing:
-        body = {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        body = _GREEDY_STREAM | {"model": self.model, "prompt": prompt, "max_tokens": max_tokens}
         timing = Timing(time.perf_counter())
         async with self._client() as client, client.stream("POST", "completions", json=body) as reply:
             if not reply.is_success:

@@ -99,9 +99,10 @@ def _transformers(source: str) -> dict[str, Contender]:
     from tokenloft.benchmark.baseline import Transformers
 
     try:
-        return {"transformers": partial(asyncio.to_thread, Transformers(source).measure)}
+        baseline = Transformers(source)
     except (OSError, ValueError) as error:
         raise BenchmarkError(f"transformers cannot load {source}: {error}") from None
+    return {"transformers": lambda workload, seed: asyncio.to_thread(baseline.measure, workload, seed)}
 
 
 def _spread(seconds: Sequence[float]) -> str:
