@@ -187,7 +187,7 @@ class Adapters:
 
 
 class ToolCalls:
-    """An input is a model's reply."""
+    """An input is a byte each for the format, being cut short and the size of pieces, then a model's reply."""
 
     application, names = None, ("name", "arguments", "parameters")
 
@@ -195,15 +195,15 @@ class ToolCalls:
         from tests.engine.test_parsers import REPLIES, parse
 
         self._parse, self._formats = parse, list({id(each): each for each, *_ in REPLIES}.values())
-        self.seeds = [reply.encode() for _, reply, *_ in REPLIES]
+        self.seeds = [bytes([self._formats.index(each), 0, 4]) + reply.encode() for each, reply, *_ in REPLIES]
 
     def run(self, data):
-        text = data.decode(errors="replace")
-        for tool_format in self._formats:
-            for cut in (False, True):
-                content, calls = whole = self._parse(tool_format, [text], cut)
-                assert whole == self._parse(tool_format, text, cut), "parses differently in pieces"
-                "".join([content, *(name + arguments for name, arguments in calls)]).encode()  # it must be sendable
+        which, cut, size = data[:3].ljust(3)
+        tool_format, text = self._formats[which % len(self._formats)], data[3:].decode(errors="replace")
+        pieces = [text[start : start + size + 1] for start in range(0, len(text), size + 1)]
+        content, calls = whole = self._parse(tool_format, [text], cut % 2)
+        assert whole == self._parse(tool_format, pieces, cut % 2), "parses differently in pieces"
+        "".join([content, *(name + arguments for name, arguments in calls)]).encode()  # it must be sendable
 
 
 def fuzz(target_type, seconds, folder):
