@@ -183,7 +183,6 @@ CELERY_BEAT_SCHEDULE: dict[str, dict[str, Any]] = {
 }
 for _job in CELERY_BEAT_SCHEDULE.values():
     _job["options"] = {"expires": _job["schedule"]}  # by then the next has been sent, so no backlog builds up
-CELERY_BEAT_SCHEDULER = "tokenloft.celery:Schedule"
 CELERY_BROKER_CONNECTION_MAX_RETRIES = None  # for ever
 CELERY_BROKER_TRANSPORT_OPTIONS = {"global_keyprefix": "tokenloft:", "socket_timeout": 10, "socket_connect_timeout": 5}
 CELERY_WORKER_ENABLE_REMOTE_CONTROL = False

@@ -99,4 +99,4 @@ def manage(home, env, *arguments):
 def _start(command, home, env, log):
     with log.open("a") as output:
         variables = environment(home, SETTINGS | env)
-        return subprocess.Popen(list(map(str, command)), env=variables, stdout=output, stderr=output)
+        return subprocess.Popen(list(map(str, command)), cwd=home, env=variables, stdout=output, stderr=output)

@@ -52,6 +52,7 @@ def test_a_killed_worker_and_tasks_delivered_twice_leave_the_same_totals(postgre
         eventually(lambda: query(url, "SELECT id FROM operations_workersighting"))
         process.terminate()
         assert process.wait(60) == 0
+    assert not list(tmp_path.glob("celerybeat*"))  # its working folder may be read-only
     sums = query(url, "SELECT SUM(requests), SUM(generated_tokens) FROM usage_rollup GROUP BY seconds")
     assert sums == [(ROWS, sum(range(ROWS)))] * 3
 

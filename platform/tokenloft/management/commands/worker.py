@@ -6,7 +6,7 @@ from celery import beat
 from django.conf import settings
 from django.core.management import BaseCommand, CommandError, CommandParser, call_command
 
-from tokenloft.celery import app
+from tokenloft.celery import Schedule, app
 from tokenloft_apps import database
 
 
@@ -33,7 +33,7 @@ class Command(BaseCommand):
             without_mingle=True,
             without_heartbeat=True,
         )
-        beat.EmbeddedService(app, thread=True).start()
+        beat.EmbeddedService(app, thread=True, scheduler_cls=Schedule).start()
         worker.start()
         if worker.exitcode:
             raise SystemExit(worker.exitcode)
