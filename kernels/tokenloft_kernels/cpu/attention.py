@@ -17,6 +17,7 @@ MAX_HEAD_SIZE = 256
 _QUERIES = 4 * TILE_ROWS  # (token, head) pairs that share one pass over the keys
 _CHUNK = 256  # keys scored at a time; chunks start at its multiples, so results do not depend on the batch
 _HEADS_FLOATS, _SCORES_FLOATS = _QUERIES * MAX_HEAD_SIZE, _QUERIES * _CHUNK
+_PAGES_AHEAD = 2
 _LOWEST = -3e38  # finite, so that a row with nothing visible yet gives 0, not NaN
 
 
@@ -41,6 +42,13 @@ def store_tokens(
             for first in range(0, head_size, PANEL):
                 for lane in range(min(PANEL, head_size - first)):
                     value[first * PAGE_SIZE + lane] = new_value[first + lane]
+
+
+@native
+def _pages_at(cache: Pointer, pages: Pointer, token: int, end: int) -> tuple[Pointer, Pointer]:
+    """A token's page, and a later one to prefetch."""
+    later = min(token + _PAGES_AHEAD * PAGE_SIZE, end - 1)
+    return cache + pages[token // PAGE_SIZE] * cache.stride, cache + pages[later // PAGE_SIZE] * cache.stride
 
 
 @native
@@ -109,8 +117,8 @@ def attend(
                 for at in range(0, count, PAGE_SIZE):
                     for row in range(rows):
                         clear(scores + row * _CHUNK + at, PAGE_SIZE)
-                    page = keys + pages[(chunk + at) // PAGE_SIZE] * keys.stride + kv_head * head_size * PAGE_SIZE
-                    add_product(scores + at, queries, rows, page, head_size)
+                    page, ahead = _pages_at(keys + kv_head * head_size * PAGE_SIZE, pages, chunk + at, end)
+                    add_product(scores + at, queries, rows, page, head_size, ahead)
                 for row in range(rows):
                     seen = (past + (first + row) // group + 1 if causal else length) - chunk
                     for at in range(min(count, seen - window)):
@@ -119,10 +127,11 @@ def attend(
                         scores[row * _CHUNK + at] = -math.inf
                     _soften(scores + row * _CHUNK, count, states + 2 * row, outputs + row * width)
                 for at in range(0, count, PAGE_SIZE):
-                    page = values + pages[(chunk + at) // PAGE_SIZE] * values.stride + kv_head * width * PAGE_SIZE
                     for feature in range(0, width, PANEL):
-                        panel = page + feature * PAGE_SIZE
-                        add_product(outputs + feature, scores + at, rows, panel, min(PAGE_SIZE, count - at))
+                        panel, ahead = _pages_at(
+                            values + (kv_head * width + feature) * PAGE_SIZE, pages, chunk + at, end
+                        )
+                        add_product(outputs + feature, scores + at, rows, panel, min(PAGE_SIZE, count - at), ahead)
 
             for row in range(rows):
                 token, head = divmod(first + row, group)

@@ -23,8 +23,8 @@ from tokenloft_kernels.backend import (
 )
 from tokenloft_kernels.cpu import attention, elementwise, int8, lora, matmul, sampling
 from tokenloft_kernels.cpu.cores import usable_cores
-from tokenloft_kernels.cpu.memory import BufferPool, activations, untouched
-from tokenloft_kernels.cpu.program import Argument, Program
+from tokenloft_kernels.cpu.memory import BufferPool, HugePages, activations
+from tokenloft_kernels.cpu.program import Argument, Program, call_briefly
 from tokenloft_kernels.plan import Plan
 
 _SPREAD, _EACH_ROW, _FEW_ROWS = 0, 1, 8  # rows worth a thread's while: see Program.append
@@ -54,6 +54,7 @@ class CpuBackend(Backend):
         self.threads = threads or usable_cores()
         self._storage, self._quantize = storage, quantize
         self._cache_dtype = torch.float32 if storage == torch.float32 else torch.float16
+        self._memory = HugePages()
         self._zeros: dict[int, Tensor] = {}
         self._local = threading.local()
 
@@ -61,19 +62,20 @@ class CpuBackend(Backend):
         if bias is not None:
             bias = torch.nn.functional.pad(bias.float(), (0, matmul.PANEL))
         if self._quantize:
-            return int8.quantize(weight, bias)
+            return int8.quantize(weight, bias, self._memory)
         if self._storage in (torch.bfloat16, torch.float16):
             weight = weight.to(self._storage)
         elif weight.dtype not in (torch.bfloat16, torch.float16):
             weight = weight.float()
         panels = matmul.to_panels(weight)
-        return Matrix(untouched(tuple(panels.shape), weight.dtype).copy_(panels), bias, *weight.shape)
+        return Matrix(self._memory.take(tuple(panels.shape), weight.dtype).copy_(panels), bias, *weight.shape)
 
     def allocate_cache(self, pages: int, spec: AttentionSpec) -> KVCache:
         if spec.head_size > attention.MAX_HEAD_SIZE:
             raise ValueError(f"The CPU kernels take heads of up to {attention.MAX_HEAD_SIZE}, not {spec.head_size}.")
         keys, values = (
-            untouched((pages, spec.kv_heads, size * self.page_size), self._cache_dtype) for size in _cached_sizes(spec)
+            self._memory.take((pages, spec.kv_heads, size * self.page_size), self._cache_dtype)
+            for size in _cached_sizes(spec)
         )
         return KVCache(keys, values)
 
@@ -99,7 +101,7 @@ class CpuBackend(Backend):
         if isinstance(matrix, int8.Int8Matrix):
             rounded, weights = self._output(len(x), matrix.rounded_width), (matrix.weight, matrix.scales, bias)
             self._call(int8.round_rows, len(x), _FEW_ROWS, x, rounded, matrix.inputs, matrix.groups)
-            self._call(int8.linear, len(x), _SPREAD, rounded, *weights, out, matrix.groups, matrix.outputs)
+            self._call(int8.linear, len(x), _SPREAD, rounded, *weights, out, matrix.outputs)
         else:
             self._call(matmul.linear, len(x), _SPREAD, x, matrix.weight, bias, out, matrix.inputs, matrix.outputs)
         return out
@@ -179,10 +181,13 @@ class CpuBackend(Backend):
 
     def _call(self, kernel: Callable[..., None], rows: int, rows_per_part: int, *arguments: Argument) -> None:
         recording: _Recording | None = getattr(self._local, "recording", None)
-        program = recording.program if recording else Program()
-        program.append(kernel, rows_per_part, *arguments)
-        if not recording:
-            program.run(rows, 1 if rows <= rows_per_part else self.threads)
+        if recording:
+            recording.program.append(kernel, rows_per_part, *arguments)
+        elif rows <= rows_per_part:
+            call_briefly(kernel, rows, *arguments)
+        else:
+            (program := Program()).append(kernel, rows_per_part, *arguments)
+            program.run(rows, self.threads)
 
     def _no_bias(self, size: int) -> Tensor:
         if size not in self._zeros:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tokenloft_kernels.backend import Matrix
 from tokenloft_kernels.cpu import matmul
-from tokenloft_kernels.cpu.matmul import BLOCK_FLOATS, BLOCK_ROWS, PANEL, PREFETCH, TILE_FLOATS, TILE_ROWS
-from tokenloft_kernels.cpu.memory import untouched
+from tokenloft_kernels.cpu.matmul import BLOCK_FLOATS, BLOCK_ROWS, PANEL, TILE_FLOATS, TILE_ROWS
+from tokenloft_kernels.cpu.memory import HugePages
 from tokenloft_kernels.cpu.native import Share, native, portion
 from tokenloft_kernels.cpu.simd import (
     LANES,
@@ -36,6 +36,7 @@ from tokenloft_kernels.cpu.simd import (
 
 GROUP = 64  # a group's sum is at most 64 * 127 * 32767, which fits an int32
 _PAIRS = GROUP // 2
+_PREFETCH = 2048  # pairs ahead, for one row
 _ROWS_AT_ONCE = 32 * PANEL  # quantized at a time, so that no float32 copy of a whole matrix exists
 
 
@@ -53,11 +54,11 @@ class Int8Matrix(Matrix):
         return self.groups * (_PAIRS + 1)
 
 
-def quantize(weight: Tensor, bias: Tensor | None) -> Int8Matrix:
+def quantize(weight: Tensor, bias: Tensor | None, memory: HugePages) -> Int8Matrix:
     outputs, inputs = weight.shape
     count, groups = -(-outputs // PANEL), -(-inputs // GROUP)
-    panels = untouched((count, groups * _PAIRS, 2, LANES), torch.int16)
-    scales = untouched((count, groups, 2, LANES), torch.float32)
+    panels = memory.take((count, groups * _PAIRS, 2, LANES), torch.int16)
+    scales = memory.take((count, groups, 2, LANES), torch.float32)
     for first in range(0, outputs, _ROWS_AT_ONCE):
         rows = torch.nn.functional.pad(weight[first : first + _ROWS_AT_ONCE].float(), (0, -inputs % GROUP))
         scale = (rows.view(-1, groups, GROUP).abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
@@ -84,14 +85,15 @@ def round_rows(share: Share, x: Pointer, rounded: Pointer, inputs: int, groups: 
 
 
 @native
-def _add_tile(sums: Pointer, x: Pointer, rows: int, panel: Pointer, scales: Pointer, groups: int) -> None:
+def _add_tile(sums: Pointer, x: Pointer, rows: int, panel: Pointer, scales: Pointer, ahead: Pointer, pace: int) -> None:
+    groups = scales.stride // PANEL
     for group in range(groups):
         tile = scratch(TILE_FLOATS, PANEL)  # lives in registers, because `rows` is a constant
         for row in range(rows):
             store(tile + row * PANEL, 0.0)
             store(tile + row * PANEL + LANES, 0.0)
         for k in range(group * _PAIRS, (group + 1) * _PAIRS):
-            prefetch(panel + k * PANEL + PREFETCH)
+            prefetch(ahead + k * pace)
             left, right = load_two(panel + k * PANEL)
             for row in range(rows):
                 pair, at = splat(x[row * x.stride + k]), tile + row * PANEL
@@ -109,30 +111,35 @@ def _add_scaled(sums: Pointer, integers: Pointer, scale: Vector) -> None:
 
 
 @native
-def _add_product(sums: Pointer, x: Pointer, rows: int, panel: Pointer, scales: Pointer, groups: int) -> None:
+def _add_product(sums: Pointer, x: Pointer, rows: int, panel: Pointer, scales: Pointer) -> None:
+    ahead, pace = panel + (panel.stride if rows > 1 else _PREFETCH), matmul.pace_for(rows)
     while rows:
-        size = TILE_ROWS if rows >= TILE_ROWS else min(rows, 2)
+        size = TILE_ROWS if rows >= TILE_ROWS else 4 if rows >= 4 else min(rows, 2)
         if size == TILE_ROWS:
-            _add_tile(sums, x, TILE_ROWS, panel, scales, groups)
+            _add_tile(sums, x, TILE_ROWS, panel, scales, ahead, pace)
+        elif size == 4:
+            _add_tile(sums, x, 4, panel, scales, ahead, pace)
         elif size == 2:
-            _add_tile(sums, x, 2, panel, scales, groups)
+            _add_tile(sums, x, 2, panel, scales, ahead, pace)
         else:
-            _add_tile(sums, x, 1, panel, scales, groups)
+            _add_tile(sums, x, 1, panel, scales, ahead, pace)
         sums, x, rows = sums + size * PANEL, x + size * x.stride, rows - size
+        ahead = ahead + panel.stride // PANEL * pace
 
 
 @native
 def linear(
-    share: Share, x: Pointer, panels: Pointer, scales: Pointer, bias: Pointer, out: Pointer, groups: int, outputs: int
+    share: Share, x: Pointer, panels: Pointer, scales: Pointer, bias: Pointer, out: Pointer, outputs: int
 ) -> None:
     """`x` is what `round_rows` wrote."""
-    sums = scratch(BLOCK_FLOATS, PANEL)
+    sums, count = scratch(BLOCK_FLOATS, PANEL), (outputs + PANEL - 1) // PANEL
     for first in range(0, share.rows, BLOCK_ROWS):
         rows = min(BLOCK_ROWS, share.rows - first)
-        for panel in portion(share, (outputs + PANEL - 1) // PANEL):
+        for panel in portion(share, count):
             matmul.start_sums(sums, rows, bias + panel * PANEL)
-            weights, scale = panels + panel * panels.stride, scales + panel * scales.stride
-            _add_product(sums, x + first * x.stride, rows, weights, scale, groups)
+            _add_product(
+                sums, x + first * x.stride, rows, panels + panel * panels.stride, scales + panel * scales.stride
+            )
             matmul.write_sums(sums, rows, out + first * out.stride + panel * PANEL, outputs - panel * PANEL)
 
 

@@ -11,6 +11,7 @@ from tokenloft_kernels.cpu.simd import LANES, Pointer, fma, load, scratch, store
 
 MAX_RANK = 512
 _ROWS = 4 * TILE_ROWS
+_PREFETCH = 1024  # floats ahead
 _SHRUNK_FLOATS, _SUMS_FLOATS = _ROWS * MAX_RANK, _ROWS * PANEL
 
 
@@ -69,11 +70,15 @@ def add_lora(
         down, up, gain = downs + slot * downs.stride, ups + slot * ups.stride, affines + slot * affines.stride
         clear(shrunk, rows * shrunk.stride)
         for column in range(0, rank, PANEL):
-            add_product(shrunk + column, x + first * x.stride, rows, down + column * inputs, inputs)
+            panel = down + column * inputs
+            add_product(shrunk + column, x + first * x.stride, rows, panel, inputs, panel + _PREFETCH)
         for column in range(0, outputs, PANEL):
-            clear(sums, rows * PANEL)
-            add_product(sums, shrunk, rows, up + column * rank, rank)
-            for row in range(rows):
+            panel, is_plain = up + column * rank, column + PANEL <= outputs and not affine
+            if not is_plain:
+                clear(sums, rows * PANEL)
+            into = out + first * out.stride + column if is_plain else sums
+            add_product(into, shrunk, rows, panel, rank, panel + _PREFETCH)
+            for row in range(0 if is_plain else rows):
                 for at in range(column, min(column + PANEL, outputs), LANES):
                     target, left = out + (first + row) * out.stride + at, outputs - at
                     value = load(target, left, 0.0) + load(sums + row * PANEL + (at - column))

@@ -15,7 +15,8 @@ TILE_ROWS = 8 if LANES == 16 else 6  # a tile's sums, two vectors a row, must le
 TILE_FLOATS = TILE_ROWS * PANEL
 BLOCK_ROWS = 16 * TILE_ROWS  # so many rows of x stay in the L2 cache while the panels pass by
 BLOCK_FLOATS = BLOCK_ROWS * PANEL
-PREFETCH = 2048  # elements ahead
+_ABREAST = 3
+_PREFETCH = 512  # elements ahead, for one row
 
 
 def to_panels(weight: Tensor) -> Tensor:
@@ -27,13 +28,13 @@ def to_panels(weight: Tensor) -> Tensor:
 
 
 @native
-def _add_tile(sums: Pointer, x: Pointer, rows: int, panel: Pointer, depth: int) -> None:
+def _add_tile(sums: Pointer, x: Pointer, rows: int, panel: Pointer, depth: int, ahead: Pointer, pace: int) -> None:
     tile = scratch(TILE_FLOATS, PANEL)  # lives in registers, because `rows` is a constant
     for row in range(rows):
         store(tile + row * PANEL, load(sums + row * sums.stride))
         store(tile + row * PANEL + LANES, load(sums + row * sums.stride + LANES))
     for k in range(depth):
-        prefetch(panel + k * PANEL + PREFETCH)
+        prefetch(ahead + k * pace)
         left, right = load_two(panel + k * PANEL)
         for row in range(rows):
             value, at = splat(x[row * x.stride + k]), tile + row * PANEL
@@ -45,21 +46,28 @@ def _add_tile(sums: Pointer, x: Pointer, rows: int, panel: Pointer, depth: int) 
 
 
 @native
-def add_product(sums: Pointer, x: Pointer, rows: int, panel: Pointer, depth: int) -> None:
-    """sums[:rows, :PANEL] += x[:rows, :depth] @ panel[:depth]"""
+def pace_for(rows: int) -> int:
+    """The elements to prefetch in each turn of a tile's loop, so that a panel takes as long to fetch as to use."""
+    return -(-PANEL // -(-rows // TILE_ROWS))
+
+
+@native
+def add_product(sums: Pointer, x: Pointer, rows: int, panel: Pointer, depth: int, ahead: Pointer) -> None:
+    """sums[:rows, :PANEL] += x[:rows, :depth] @ panel[:depth], while the next panel, `ahead`, comes from memory."""
+    pace = pace_for(rows)
     while rows:
         size = TILE_ROWS if rows >= TILE_ROWS else min(rows, 4)
         if size == TILE_ROWS:
-            _add_tile(sums, x, TILE_ROWS, panel, depth)
+            _add_tile(sums, x, TILE_ROWS, panel, depth, ahead, pace)
         elif size == 4:
-            _add_tile(sums, x, 4, panel, depth)
+            _add_tile(sums, x, 4, panel, depth, ahead, pace)
         elif size == 3:
-            _add_tile(sums, x, 3, panel, depth)
+            _add_tile(sums, x, 3, panel, depth, ahead, pace)
         elif size == 2:
-            _add_tile(sums, x, 2, panel, depth)
+            _add_tile(sums, x, 2, panel, depth, ahead, pace)
         else:
-            _add_tile(sums, x, 1, panel, depth)
-        sums, x, rows = sums + size * sums.stride, x + size * x.stride, rows - size
+            _add_tile(sums, x, 1, panel, depth, ahead, pace)
+        sums, x, rows, ahead = sums + size * sums.stride, x + size * x.stride, rows - size, ahead + depth * pace
 
 
 @native
@@ -84,14 +92,37 @@ def write_sums(sums: Pointer, rows: int, out: Pointer, columns: int) -> None:
 
 
 @native
+def _one_row(x: Pointer, panels: Pointer, bias: Pointer, out: Pointer, inputs: int, columns: int) -> None:
+    """Through _ABREAST panels at once: a single stream would leave memory idle, and its sums wait on each other."""
+    tile = scratch(TILE_FLOATS, PANEL)
+    for at in range(0, _ABREAST * PANEL, LANES):
+        store(tile + at, load(bias + at))
+    for k in range(inputs):
+        for panel in range(_ABREAST):
+            weights, sums = panels + panel * panels.stride + k * PANEL, tile + panel * PANEL
+            prefetch(weights + _PREFETCH)
+            left, right = load_two(weights)
+            store(sums, fma(x[k], left, load(sums)))
+            store(sums + LANES, fma(x[k], right, load(sums + LANES)))
+    for at in range(0, _ABREAST * PANEL, LANES):
+        store(out + at, load(tile + at), columns - at)
+
+
+@native
 def linear(share: Share, x: Pointer, panels: Pointer, bias: Pointer, out: Pointer, inputs: int, outputs: int) -> None:
-    sums = scratch(BLOCK_FLOATS, PANEL)
+    sums, count = scratch(BLOCK_FLOATS, PANEL), (outputs + PANEL - 1) // PANEL
+    groups = count // _ABREAST if share.rows == 1 else 0
+    for group in portion(share, groups):
+        weights, column = panels + group * _ABREAST * panels.stride, group * _ABREAST * PANEL
+        _one_row(x, weights, bias + column, out + column, inputs, outputs - column)
     for first in range(0, share.rows, BLOCK_ROWS):
         rows = min(BLOCK_ROWS, share.rows - first)
-        for panel in portion(share, (outputs + PANEL - 1) // PANEL):
-            start_sums(sums, rows, bias + panel * PANEL)
-            add_product(sums, x + first * x.stride, rows, panels + panel * panels.stride, inputs)
-            write_sums(sums, rows, out + first * out.stride + panel * PANEL, outputs - panel * PANEL)
+        for index in portion(share, count - groups * _ABREAST):
+            panel = groups * _ABREAST + index
+            weights, column = panels + panel * panels.stride, panel * PANEL
+            start_sums(sums, rows, bias + column)
+            add_product(sums, x + first * x.stride, rows, weights, inputs, weights + panels.stride)
+            write_sums(sums, rows, out + first * out.stride + column, outputs - column)
 
 
 @native

@@ -1,5 +1,6 @@
 """Allocation for the CPU kernels."""
 
+import contextlib
 import math
 import mmap
 import weakref
@@ -7,7 +8,10 @@ from collections import defaultdict
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+_CACHE_LINE, _HUGE_PAGE, _SHARED_MAPPING = 64, 2 << 20, 32 << 20
 
 
 def untouched(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -15,6 +19,34 @@ def untouched(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     count = math.prod(shape)
     memory = mmap.mmap(-1, max(1, count) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     return torch.frombuffer(memory, dtype=dtype)[:count].view(shape)
+
+
+class HugePages:
+    """Zeros in 2 MiB pages where the system has them, for what every step reads from end to end.
+
+    With small pages, address translation can cost more than half of the memory's bandwidth, above all in a virtual
+    machine. Most matrices are smaller than one such page, so they share mappings, each freed with its last tensor.
+    """
+
+    def __init__(self) -> None:
+        self._rest = np.empty(0, np.uint8)
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size > _SHARED_MAPPING // 4:
+            memory = _huge_mapping(size)
+        else:
+            rest = self._rest if size <= len(self._rest) else _huge_mapping(_SHARED_MAPPING)
+            memory, self._rest = rest, rest[size + -size % _CACHE_LINE :]
+        return torch.from_numpy(memory[:size]).view(dtype).view(shape)
+
+
+def _huge_mapping(size: int) -> NDArray[np.uint8]:
+    memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # not Linux, or a kernel without them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    whole = np.frombuffer(memory, np.uint8)
+    return whole[-whole.ctypes.data % _HUGE_PAGE :]
 
 
 def activations(rows: int, width: int) -> Tensor:

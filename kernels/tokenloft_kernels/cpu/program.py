@@ -7,8 +7,10 @@ not when all threads have arrived, so a thread that loses its core between two p
 import ctypes
 import logging
 import struct
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +33,9 @@ logger = logging.getLogger(__name__)
 
 Argument = Tensor | np.ndarray | int | float
 _PARTS_PER_THREAD = 4
+_COUNTER_GAP = 16  # words, so that the two counters are in different cache lines
 _SPINS_BEFORE_YIELD = 20_000
+_HOLDING_THE_GIL = ctypes.PYFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 3)
 _WORDS = PointerType("int64")
 
 
@@ -41,34 +45,46 @@ class Program:
     def __init__(self) -> None:
         self._packed: list[Any] = []
         self._calls: list[tuple[int, int, int]] = []
-        self._table = np.empty((0, 3), np.int64)
+        self._table = array("q")
 
     def append(self, kernel: Callable[..., None], rows_per_part: int, *arguments: Argument) -> None:
         """`rows_per_part` is the least work worth a thread's while; 0 spreads even one row over all threads."""
-        kinds, fields = zip(*map(_pack, arguments), strict=True)
-        packed = ctypes.create_string_buffer(b"".join(fields))
-        self._packed.append(packed)
-        self._calls.append((entry_point(kernel, kinds).address, ctypes.addressof(packed), rows_per_part))
+        function, packed = _bind(kernel, arguments)
+        self._packed.append(buffer := ctypes.create_string_buffer(packed))
+        self._calls.append((function, ctypes.addressof(buffer), rows_per_part))
 
     def run(self, rows: int, threads: int) -> None:
-        if len(self._table) != len(self._calls):
-            self._table = np.array(self._calls, np.int64)
-        counters = np.zeros((2, 16), np.int64)  # a cache line apart
+        if len(self._table) != 3 * len(self._calls):
+            self._table = array("q", chain.from_iterable(self._calls))
+        counters = array("q", bytes(2 * 8 * _COUNTER_GAP))
         max_parts = threads * _PARTS_PER_THREAD if threads > 1 else 1
-        arguments = (self._table, len(self._table), counters, rows, max_parts)
-        _thread_team()(b"".join(_pack(argument)[1] for argument in arguments), threads)
+        table, claimed = self._table.buffer_info()[0], counters.buffer_info()[0]
+        _thread_team()(
+            struct.pack("QqqQqqq", table, 3, len(self._calls), claimed, _COUNTER_GAP, rows, max_parts), threads
+        )
+
+
+def call_briefly(kernel: Callable[..., None], rows: int, *arguments: Argument) -> None:
+    """For microseconds of work: on this thread, and with the GIL, which could take a millisecond to get back."""
+    function, packed = _bind(kernel, arguments)
+    _HOLDING_THE_GIL(function)(packed, rows, 0, 1)
+
+
+def _bind(kernel: Callable[..., None], arguments: Sequence[Argument]) -> tuple[int, bytes]:
+    kinds, fields = zip(*map(_pack, arguments), strict=True)
+    return entry_point(kernel, kinds).address, b"".join(fields)
 
 
 def _pack(argument: Argument) -> tuple[Any, bytes]:
     """An argument's Numba type, and its bytes as a kernel's entry point reads them."""
-    if isinstance(argument, Tensor):
-        return _pointer_to(argument.dtype), struct.pack("Qq", argument.data_ptr(), argument.stride(0))
+    if isinstance(argument, int):
+        return numba.int64, struct.pack("q", argument)
+    if isinstance(argument, float):
+        return numba.float64, struct.pack("d", argument)
     if isinstance(argument, np.ndarray):
         stride = argument.strides[0] // argument.itemsize
         return _pointer_to(argument.dtype), struct.pack("Qq", argument.ctypes.data, stride)
-    if isinstance(argument, float):
-        return numba.float64, struct.pack("d", argument)
-    return numba.int64, struct.pack("q", argument)
+    return _pointer_to(argument.dtype), struct.pack("Qq", argument.data_ptr(), argument.stride(0))
 
 
 @cache
