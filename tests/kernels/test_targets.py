@@ -7,16 +7,17 @@ from pathlib import Path
 
 import pytest
 
-from tokenloft_kernels.cpu.simd import FEATURES, LANES
+from tokenloft_kernels.cpu.intrinsics import FEATURES, LANES
 
 pytestmark = pytest.mark.skipif("+avx2" not in FEATURES.split(","), reason="needs an x86 processor with AVX2")
 
 AVX2 = "+avx2,+fma,+f16c"
 VNNI = """
 import numba
-from tokenloft_kernels.cpu import int8, native, simd
-floats, pairs, share = simd.PointerType("float32"), simd.PointerType("int16"), numba.typeof(native.Share(1, 0, 1))
-int8.linear.compile((share, floats, pairs, floats, floats, floats, numba.int64, numba.int64))
+from tokenloft_kernels.cpu import int8, intrinsics, native
+floats, pairs = intrinsics.PointerType("float32"), intrinsics.PointerType("int16")
+share = numba.typeof(native.Share(1, 0, 1))
+int8.linear.compile((share, floats, pairs, floats, floats, floats, numba.int64))
 print(*int8.linear.inspect_asm().values())
 """
 

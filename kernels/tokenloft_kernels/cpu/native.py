@@ -14,7 +14,7 @@ import numba
 import platformdirs
 from numba.core.compiler_lock import global_compiler_lock
 
-from tokenloft_kernels.cpu.simd import FEATURES
+from tokenloft_kernels.cpu.intrinsics import FEATURES
 
 logger = logging.getLogger(__name__)
 Function = TypeVar("Function", bound=Callable[..., Any])

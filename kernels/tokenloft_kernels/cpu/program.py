@@ -19,15 +19,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenloft_kernels.cpu.atomics import atomic_advance, atomic_increment, atomic_read, call_address, yield_core
+from tokenloft_kernels.cpu.intrinsics import PointerType
 from tokenloft_kernels.cpu.native import c_function, entry_point
-from tokenloft_kernels.cpu.simd import (
-    PointerType,
-    atomic_advance,
-    atomic_increment,
-    atomic_read,
-    call_address,
-    yield_core,
-)
 
 logger = logging.getLogger(__name__)
 
