@@ -14,8 +14,9 @@ install: .venv/installed
 serve: install
 	$(BIN)/tokenloft serve --print-credentials $(FLAGS)
 
+# One thread for each process, because threads that spin on shared cores are several times slower.
 test: install
-	$(BIN)/pytest $(FLAGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(FLAGS)
 
 lint: install
 	$(BIN)/ruff check .

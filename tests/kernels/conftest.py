@@ -2,9 +2,12 @@ import pytest
 import torch
 
 from tokenloft_kernels import create_backend
+from tokenloft_kernels.cpu.backend import CpuBackend
 
 
 @pytest.fixture(params=["cpu", "reference"])
 def backend(request):
     torch.manual_seed(0)
-    return create_backend(request.param, "cpu", dtype="float32")
+    if request.param == "cpu":  # with more than one thread on any machine, so that sharing out the work is tested
+        return CpuBackend(torch.float32, threads=2)
+    return create_backend("reference", "cpu", dtype="float32")
