@@ -4,12 +4,14 @@ import argparse
 import statistics
 import time
 
-import scratch_install  # noqa: F401
+from benchmarks import scratch_install  # noqa: F401
+
+# isort: split
 from django.contrib.auth.models import User
 from django.db import transaction
 from django.test import Client
-from usage_report import PROJECTS, SPAN, add_entries
 
+from benchmarks.usage_report import PROJECTS, SPAN, add_entries
 from tokenloft_apps.tenants.models import Project
 from tokenloft_apps.usage.rollups import roll_up_batch
 

@@ -6,8 +6,7 @@ import statistics
 import time
 from decimal import Decimal
 
-import scratch_install  # noqa: F401
-
+from benchmarks import scratch_install  # noqa: F401
 from tokenloft_apps.registry import services as registry
 from tokenloft_apps.tenants import authentication, services
 from tokenloft_apps.tenants.audit import Actor

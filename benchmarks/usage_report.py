@@ -5,7 +5,9 @@ import statistics
 import time
 from datetime import UTC, datetime
 
-import scratch_install  # noqa: F401
+from benchmarks import scratch_install  # noqa: F401
+
+# isort: split
 from django.db import connection, transaction
 from django.test import Client
 

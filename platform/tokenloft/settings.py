@@ -40,9 +40,8 @@ if _public.scheme == "https":
     SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
     SECURE_SSL_REDIRECT = SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = True
     SECURE_SSL_HOST = _public.netloc
-    SECURE_REDIRECT_EXEMPT = [
-        "^v1/"
-    ]  # for callers beside the replicas; a redirect would not protect a key already sent
+    # For callers beside the replicas. A redirect would not protect a key that has already been sent.
+    SECURE_REDIRECT_EXEMPT = ["^v1/"]
     SECURE_HSTS_SECONDS = number("TOKENLOFT_HSTS_SECONDS", 3600)
     SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = True  # browsers preload only what lasts a year
 
