@@ -1,9 +1,10 @@
 """Memory with 1,000 adapters, and what a cold adapter costs itself and a stream beside it.
 
-python -m benchmarks.many_adapters
+python -m benchmarks.many_adapters [COUNT]
 """
 
 import asyncio
+import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,8 @@ from tests.e2e.server import KEY, Server, accepted, serve
 from tokenloft.benchmark.client import Endpoint, percentile
 from tokenloft.benchmark.workloads import words
 
-ADAPTERS, HOST_CACHE = 1000, 256 * 2**20
+ADAPTERS = int(sys.argv[1]) if sys.argv[1:] else 1000
+HOST_CACHE = 256 * 2**20
 
 
 def register(server: Server, folder: Path) -> None:
