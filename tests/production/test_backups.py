@@ -98,8 +98,10 @@ def test_a_damaged_backup_changes_nothing(backup, damage):
     assert (names(), default_storage.exists("a/b/c")) == (["after"], False)
 
 
-def test_a_backup_with_other_tables_names_its_version(backup):
+def test_a_backup_of_a_later_version_names_it(backup):
+    manifest = {"version": "9.9", "migrations": [["tenants", "9999_later"]], "columns": {}}
     with zipfile.ZipFile(backup, "w") as archive:
-        archive.writestr("manifest.json", json.dumps({"version": "9.9", "columns": {}}))
+        archive.writestr("manifest.json", json.dumps(manifest))
     with pytest.raises(CommandError, match=r"the version that made it, 9\.9"):
         call_command("restore", backup, replace=True)
+    assert names() == ["after"]

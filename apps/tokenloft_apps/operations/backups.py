@@ -1,4 +1,8 @@
-"""A whole install as one zip file: `manifest.json`, `tables/<app.model>.jsonl` and `files/<name in storage>`."""
+"""A whole install as one zip file: `manifest.json`, `tables/<app.model>.jsonl` and `files/<name in storage>`.
+
+The manifest names the migrations that had been applied. Restoring builds the tables as they were then, loads the rows
+and migrates forward, so the backup of an earlier release goes through the same upgrade as its database would.
+"""
 
 import json
 import os
@@ -8,19 +12,35 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile, ZipInfo
 
 from django.core.exceptions import SuspiciousFileOperation
 from django.core.files import File
 from django.core.files.storage import default_storage
-from django.db import DataError, IntegrityError
+from django.db import DataError, IntegrityError, connection
 from django.utils import timezone
 
 from tokenloft_apps import __version__
 from tokenloft_apps.operations import replicas, tables
 
 _FILLED_BY_MIGRATE = ("auth.permission", "contenttypes.contenttype")
+
+# The manifest of format version 1 names no migrations. These were the last of each app in that release.
+_VERSION_1: list[schema.Migration] = [
+    ("adapters", "0001_initial"),
+    ("admin", "0003_logentry_add_action_flag_choices"),
+    ("auth", "0012_alter_user_first_name_max_length"),
+    ("batches", "0001_initial"),
+    ("contenttypes", "0002_remove_content_type_name"),
+    ("dashboard", "0001_initial"),
+    ("operations", "0001_initial"),
+    ("registry", "0001_initial"),
+    ("responses", "0001_initial"),
+    ("sessions", "0001_initial"),
+    ("tenants", "0001_initial"),
+    ("usage", "0001_initial"),
+]
 
 
 class BackupError(Exception):
@@ -52,15 +72,18 @@ def back_up(path: Path) -> Contents:
 
 
 def restore(path: Path, replace: bool) -> Contents:
-    """Into migrated tables, in one transaction: if it fails, they are as they were."""
+    """Needs a migrated database, and leaves one. It is a single transaction: if it fails, the tables are unchanged."""
     try:
         with ZipFile(path) as archive:
-            _require_same_tables(archive)
+            manifest = json.loads(archive.read("manifest.json"))
+            migrations = _migrations_of(manifest)
             _require_unused(replace)
-            with tables.long_transaction():
-                tables.empty(tables.all_tables())
-                rows = sum(_load_table(archive, table) for table in tables.all_tables())
-                return Contents(rows, _load_files(archive))
+            with schema.transaction():
+                schema.rebuild_at(migrations)
+                rows = _load_tables(archive, migrations, manifest["columns"])
+                files = _load_files(archive)  # before the upgrade, because a migration may read them
+                schema.migrate_to_latest()
+                return Contents(rows, files)
     except (BadZipFile, KeyError, EOFError, ValueError, zlib.error, SuspiciousFileOperation) as error:
         raise BackupError(f"{path} is damaged, or was not made by `tokenloft backup`: {error}") from None
 
@@ -72,13 +95,20 @@ def _write(archive: ZipFile) -> Contents:
     _copy_files(archive, copied)
     rows = 0
     with tables.snapshot():
-        for table in tables.all_tables():
+        migrations = _migrations_of_database()
+        stored = tables.all_tables(schema.models_at(migrations))
+        for table in stored:
             with archive.open(_member(table), "w", force_zip64=True) as member:
                 for line in tables.dump(table):
                     member.write(line)
                     rows += 1
     _copy_files(archive, copied)
-    manifest = {"version": __version__, "made_at": timezone.now().isoformat(), "columns": _columns()}
+    manifest = {
+        "version": __version__,
+        "made_at": timezone.now().isoformat(),
+        "migrations": migrations,
+        "columns": {table._meta.label_lower: tables.column_names(table) for table in stored},
+    }
     archive.writestr("manifest.json", json.dumps(manifest, indent=1))
     return Contents(rows, len(copied))
 
@@ -100,13 +130,23 @@ def _stored_names(folder: str) -> Iterator[str]:
             yield from _stored_names(f"{folder}{name}/")
 
 
-def _require_same_tables(archive: ZipFile) -> None:
-    manifest = json.loads(archive.read("manifest.json"))
-    if manifest["columns"] != _columns():
+def _migrations_of_database() -> list[schema.Migration]:
+    """They may be an earlier release's: an operator can install a new version and back up before it first runs."""
+    if not (migrations := schema.applied_migrations()):
+        raise BackupError("The database is empty. Check that DATABASE_URL or TOKENLOFT_HOME names your install.")
+    if schema.unknown_among(migrations):
+        raise BackupError(f"A later version than {__version__} has upgraded this database. Back it up with that one.")
+    return migrations
+
+
+def _migrations_of(manifest: dict[str, Any]) -> list[schema.Migration]:
+    migrations = [(app, name) for app, name in manifest.get("migrations", _VERSION_1)]
+    if unknown := schema.unknown_among(migrations):
         raise BackupError(
-            f"This backup has other tables than Tokenloft {__version__}. "
-            f"Restore it with the version that made it, {manifest['version']}, and then upgrade."
+            f"This backup is from a later version than {__version__}, which lacks its migration "
+            f"{'.'.join(unknown[0])}. Restore it with the version that made it, {manifest['version']}, or a later one."
         )
+    return migrations
 
 
 def _require_unused(replace: bool) -> None:
@@ -119,12 +159,17 @@ def _require_unused(replace: bool) -> None:
             )
 
 
-def _load_table(archive: ZipFile, table: tables.Table) -> int:
+def _load_tables(archive: ZipFile, migrations: list[schema.Migration], columns: dict[str, list[str]]) -> int:
+    stored, rows = tables.all_tables(schema.models_at(migrations)), 0
+    tables.empty(stored)  # of any rows that the migrations themselves made
     try:
-        with archive.open(_member(table)) as lines:
-            return tables.load(table, lines)
+        for table in stored:
+            with archive.open(_member(table)) as lines:
+                rows += tables.load(table, columns[table._meta.label_lower], lines)
+        connection.check_constraints()
     except (DataError, IntegrityError) as error:
-        raise BackupError(f"The database refuses a row of {table._meta.db_table}: {error}") from None
+        raise BackupError(f"The database refuses a row of this backup: {error}") from None
+    return rows
 
 
 def _load_files(archive: ZipFile) -> int:
@@ -144,10 +189,6 @@ def _store(name: str, member: IO[bytes]) -> None:
         whole.seek(0)
         default_storage.delete(name)
         default_storage.save(name, File(whole, name))
-
-
-def _columns() -> dict[str, list[str]]:
-    return {table._meta.label_lower: tables.column_names(table) for table in tables.all_tables()}
 
 
 def _member(table: tables.Table) -> str:

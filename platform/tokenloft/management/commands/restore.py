@@ -10,7 +10,7 @@ from tokenloft_apps.operations.backups import BackupError, restore
 
 
 class Command(BaseCommand):
-    help = "Fills an empty install from a backup. Either may be on SQLite or PostgreSQL, a folder or S3."
+    help = "Fills an empty install from a backup of this or an earlier version, on any database and storage."
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("file", type=Path)
@@ -19,6 +19,8 @@ class Command(BaseCommand):
     def handle(self, *args: Any, file: Path, replace: bool, **options: Any) -> None:
         call_command("migrate", verbosity=0, interactive=False)
         try:
-            self.stdout.write(f"Restored {restore(file, replace)}.")
+            contents = restore(file, replace)
         except (BackupError, OSError, Error) as error:
             raise CommandError(error) from None
+        call_command("migrate", verbosity=0, interactive=False)  # adds the permissions of models that are new since
+        self.stdout.write(f"Restored {contents}.")
