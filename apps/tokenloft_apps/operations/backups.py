@@ -22,7 +22,7 @@ from django.db import DataError, IntegrityError, connection
 from django.utils import timezone
 
 from tokenloft_apps import __version__
-from tokenloft_apps.operations import replicas, tables
+from tokenloft_apps.operations import replicas, schema, tables
 
 _FILLED_BY_MIGRATE = ("auth.permission", "contenttypes.contenttype")
 
@@ -96,7 +96,7 @@ def _write(archive: ZipFile) -> Contents:
     rows = 0
     with tables.snapshot():
         migrations = _migrations_of_database()
-        stored = tables.all_tables(schema.models_at(migrations))
+        stored = schema.tables_at(migrations)
         for table in stored:
             with archive.open(_member(table), "w", force_zip64=True) as member:
                 for line in tables.dump(table):
@@ -160,16 +160,22 @@ def _require_unused(replace: bool) -> None:
 
 
 def _load_tables(archive: ZipFile, migrations: list[schema.Migration], columns: dict[str, list[str]]) -> int:
-    stored, rows = tables.all_tables(schema.models_at(migrations)), 0
+    stored, rows = schema.tables_at(migrations), 0
     tables.empty(stored)  # of any rows that the migrations themselves made
     try:
         for table in stored:
             with archive.open(_member(table)) as lines:
-                rows += tables.load(table, columns[table._meta.label_lower], lines)
+                rows += tables.load(table, _reordered(lines, columns[table._meta.label_lower], table))
         connection.check_constraints()
     except (DataError, IntegrityError) as error:
         raise BackupError(f"The database refuses a row of this backup: {error}") from None
     return rows
+
+
+def _reordered(lines: IO[bytes], stored: list[str], table: tables.Table) -> Iterator[bytes]:
+    """A model that is built from migrations lists its columns in another order than its class did."""
+    places = [stored.index(name) for name in tables.column_names(table)]
+    return (json.dumps([row[place] for place in places]).encode() for row in map(json.loads, lines))
 
 
 def _load_files(archive: ZipFile) -> int:

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from django.apps import apps
-from django.apps.registry import Apps
 from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
 from django.db.migrations.loader import MigrationLoader
@@ -26,9 +25,13 @@ def unknown_among(migrations: Iterable[Migration]) -> list[Migration]:
     return [migration for migration in migrations if migration not in known]
 
 
-def models_at(migrations: list[Migration]) -> Apps:
-    """The models as they were when just these migrations had been applied."""
-    return MigrationLoader(None).project_state(migrations).apps
+def tables_at(migrations: list[Migration]) -> list[tables.Table]:
+    """The tables that a backup holds, as they were when just these migrations had been applied."""
+    live = {model._meta.model_name for model in tables._LIVE}
+    models = MigrationLoader(None).project_state(migrations).apps.get_models(include_auto_created=True)
+    return [
+        each for each in models if each._meta.managed and not each._meta.proxy and each._meta.model_name not in live
+    ]
 
 
 @contextmanager

@@ -25,12 +25,12 @@ HERE = Path(__file__).resolve().parent
 PASSWORD = "an old password"
 PROMPT = list(range(10, 30))
 
-# The release's own `main`. Its files last a century rather than a month, so that the tests can still read them.
+# The release's own `main`. Its files last 60 years rather than a month, so that the tests can still read them.
 PROGRAM = """
 import django
 django.setup()
 from tokenloft_apps.batches import models
-models.FILE_LIFE_SECONDS = 100 * 365 * 86400
+models.FILE_LIFE_SECONDS = 60 * 365 * 86400
 from tokenloft.cli import main
 main()
 """
@@ -96,7 +96,9 @@ def use(server):
     scrape = server.request("GET", "/metrics", ADMIN_KEY).text.splitlines()
     return {
         "keys": {"kept": key, "revoked": revoked["value"], "outsider": outsider["value"]},
-        "replies": [{"path": path, "key": key, "body": accepted(server.request("GET", path, key))} for path, key in asked],
+        "replies": [
+            {"path": path, "key": key, "body": accepted(server.request("GET", path, key))} for path, key in asked
+        ],
         "files": {each.id: client.files.content(each.id).text for each in client.files.list()},
         "response": second.id,
         "metrics": sorted(line.removeprefix("# TYPE ") for line in scrape if line.startswith("# TYPE tokenloft_")),
