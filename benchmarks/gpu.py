@@ -1,4 +1,4 @@
-"""The engine on random weights of Llama's shapes, beside transformers and beside the card's measured limits.
+"""The engine on random weights of Llama's shapes, beside transformers and beside the GPU's measured limits.
 
 `python -m tests.gpu` runs it after the tests. It needs no network and no Django.
 """
@@ -18,10 +18,11 @@ from tokenizers import models
 
 from tokenloft_engine import Adapter, Engine, EngineConfig, Request, SamplingParams
 from tokenloft_engine.adapters.weights import AdapterWeights
-from tokenloft_engine.card import reclaim
+from tokenloft_engine.checkpoints.checkpoint import Checkpoint
+from tokenloft_engine.execution.memory import reclaim
+from tokenloft_engine.loading import LoadedModel
 from tokenloft_engine.models.layers import Linear
 from tokenloft_engine.models.llama import LlamaForCausalLM
-from tokenloft_engine.models.loading import LoadedModel
 from tokenloft_engine.models.pooling import Pooling
 from tokenloft_engine.text.tokenizer import Tokenizer
 from tokenloft_kernels import BACKENDS, Lora, usable_backends
@@ -42,7 +43,7 @@ SEQUENCES, ADAPTERS, RANK = 64, 32, 16
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-class RandomCheckpoint:
+class RandomCheckpoint(Checkpoint):
     """Makes each weight on the device."""
 
     def __init__(self, dtype):
@@ -206,7 +207,7 @@ def show(result):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, help="By default 1b and 8b, or tiny without a card.")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, help="By default 1b and 8b, or tiny without a GPU.")
     parser.add_argument("--attention-backend", choices=BACKENDS, default="auto")
     parser.add_argument("--json", type=Path, help="A file for the figures.")
     options, results = parser.parse_args(), []

@@ -3,9 +3,11 @@
 Names load on first use, so that plain data and the scheduler can be imported without torch.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tokenloft_engine.compat import ReleasedPaths
 from tokenloft_engine.config import EngineConfig
 from tokenloft_engine.errors import (
     AdapterError,
@@ -17,11 +19,13 @@ from tokenloft_engine.errors import (
 )
 from tokenloft_engine.models.registry import ModelRegistry
 from tokenloft_engine.request import Adapter, Delta, Request, TokenLogprob, merge
-from tokenloft_engine.sampling.params import SamplingParams
+from tokenloft_engine.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from tokenloft_engine.engine import Engine
     from tokenloft_engine.loop import EngineLoop, Job
+
+sys.meta_path.append(ReleasedPaths())
 
 _NEED_TORCH = {"Engine": "engine", "EngineLoop": "loop", "Job": "loop"}
 

@@ -7,19 +7,24 @@ from tokenloft_engine.errors import ModelError
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
+    model_impl: str = "auto"  # or "native" for our own families only, or "transformers" for the bridge only
+    revision: str | None = None  # a commit, tag or branch on the hub
     device: str = "auto"
     dtype: str = "auto"
     attention_backend: str = "auto"
     max_model_len: int | None = None  # a cap: a model with a shorter context keeps its own
     max_num_seqs: int = 128
-    max_num_batched_tokens: int | None = None  # a step's budget: by default 256 on a CPU and 2048 on a card
+    max_num_batched_tokens: int | None = None  # a step's budget: by default 256 on a CPU and 2048 on a GPU
     kv_cache_tokens: int | None = None
     kv_memory_fraction: float = 0.3  # on a CPU: of the memory that is free, when kv_cache_tokens is not given
-    gpu_memory_utilization: float = 0.9  # of a card's memory, for all the models of this process together
+    state_cache_bytes: int = 2 << 30  # for recurrent layers' states; it bounds the sequences that run at once
+    gpu_memory_utilization: float = 0.9  # of a GPU's memory, for all the models of this process together
     enforce_eager: bool = False  # no CUDA graphs
     quantization: str | None = None
     speculative_tokens: int = 8  # the most that are guessed ahead; 0 is off
     chat_template: str | None = None
+    tool_call_parser: str | None = None  # this and the next name a reply format, where the template does not show it
+    reasoning_parser: str | None = None
     max_loras: int = 8  # adapters that one step can mix
     max_lora_rank: int = 64
     adapter_cache_bytes: int = 1 << 30  # of host memory, for adapters that are not in a slot

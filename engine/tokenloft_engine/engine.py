@@ -4,96 +4,84 @@ import logging
 import math
 import time
 from collections.abc import Iterable
-from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from tokenloft_engine.adapters.loader import AdapterLoader
-from tokenloft_engine.adapters.slot_table import SlotTable
-from tokenloft_engine.capacity import host_pages
-from tokenloft_engine.card import card_of
+from tokenloft_engine.checkpoints.hub import Progress
 from tokenloft_engine.config import EngineConfig
 from tokenloft_engine.errors import ContextLengthError, RequestError
-from tokenloft_engine.models.hub import Progress
-from tokenloft_engine.models.loading import LoadedModel, device_for, load_model
-from tokenloft_engine.output import Generation
-from tokenloft_engine.overlap import OverlappedStepper
-from tokenloft_engine.profiling import heaviest_step
+from tokenloft_engine.execution.executor import Executor
+from tokenloft_engine.execution.generation import Generation
+from tokenloft_engine.execution.memory import DeviceMemory, memory_of
+from tokenloft_engine.execution.overlap import OverlappedStepper
+from tokenloft_engine.execution.profiling import heaviest_step
+from tokenloft_engine.execution.runner import ModelRunner
+from tokenloft_engine.execution.sizes import step_sizes
+from tokenloft_engine.execution.stepper import Stepper
+from tokenloft_engine.loading import LoadedModel, device_for, load_model
 from tokenloft_engine.request import Delta, Request, merge
-from tokenloft_engine.runner import Runner
 from tokenloft_engine.sampling.guided import GrammarCompiler
-from tokenloft_engine.sampling.params import SamplingParams
-from tokenloft_engine.scheduler import Scheduler, seats_for
-from tokenloft_engine.sequence import Sequence
-from tokenloft_engine.stepper import Stepper
+from tokenloft_engine.sampling_params import SamplingParams
+from tokenloft_engine.scheduling.adapter_slots import AdapterSlots
+from tokenloft_engine.scheduling.scheduler import Scheduler
+from tokenloft_engine.scheduling.sequence import Sequence
+from tokenloft_engine.stats import Stats
 from tokenloft_engine.text.chat import ChatTemplate
-from tokenloft_kernels import Plan
+from tokenloft_kernels import AttentionMetadata
 
 logger = logging.getLogger(__name__)
 POLL_SECONDS = 0.002  # between steps that found nothing to compute, such as while an adapter loads
 
 
-@dataclass(frozen=True)
-class Stats:
-    running: int
-    waiting: int
-    kv_tokens_used: int
-    kv_tokens: int
-    preemptions: int
-    adapters: tuple[str, ...]  # digests of those in slots
-    prompt_tokens: int  # this and the next two count from the engine's start
-    cached_tokens: int
-    generated_tokens: int
-
-
 class Engine:
-    """Not thread-safe, except for `room_for` and the text attributes. EngineLoop shares it with asyncio."""
+    """Not thread-safe, except for `room_for`, `stats` and what is fixed at load. EngineLoop shares it with asyncio."""
 
-    def __init__(self, loaded: LoadedModel, config: EngineConfig) -> None:
+    def __init__(self, loaded: LoadedModel, config: EngineConfig, memory: DeviceMemory | None = None) -> None:
         self.model, self.tokenizer, self.pooling = loaded.model, loaded.tokenizer, loaded.pooling
-        self.fingerprint = loaded.fingerprint
+        self.fingerprint, self.generation_defaults = loaded.fingerprint, loaded.generation_defaults
+        self.generates, self.embedding_size = self.model.generates, self.model.embedding_size
         self.chat_template = ChatTemplate(self.tokenizer, config.chat_template)
         self.grammars = GrammarCompiler(self.tokenizer)
         self.adapters = AdapterLoader(self.model, config)
 
-        backend, shape = self.model.backend, self.model.shape
-        card, on_cpu = card_of(backend.device), backend.device.type == "cpu"
-        self._causal = shape.layers[0].attention.causal
-        # On a CPU, a larger step only makes running streams wait longer. An encoder's sequences are whole in one step.
-        budget = config.max_num_batched_tokens or (256 if on_cpu else 2048)
-        budget = max(budget, 0 if self._causal else self.model.max_length)
-        free_rows = (3 if config.quantization else 5) if on_cpu else 32
-
-        page_bytes = backend.page_size * sum(backend.cache_bytes_per_token(layer.attention) for layer in shape.layers)
-        pages = 1 if card else host_pages(config, self.model.max_length, backend.page_size, page_bytes)
-        seats = seats_for(config.max_num_seqs, budget)
-        plan = Plan(budget, seats, self.model.max_length, backend.page_size, backend.device)
-        self._runner = runner = Runner(self.model, self.pooling, plan, pages)
-        if card:
-            card.admit(runner, heaviest_step(runner, self.tokenizer), page_bytes, config)
+        backend = self.model.backend
+        self.backend_name, self.device = backend.name, backend.device
+        self._memory = memory or memory_of(backend.device.type)
+        sizes = step_sizes(self.model, config)
+        metadata = AttentionMetadata(
+            sizes.tokens, sizes.sequences, self.model.max_length, backend.page_size, backend.device
+        )
+        self._runner = runner = ModelRunner(self.model, metadata, sizes.state_slots)
+        executor = Executor(runner, self.pooling)
+        self._memory.admit(runner, lambda: executor.run(heaviest_step(runner, self.tokenizer)), config)
         self.max_model_len = min(self.model.max_length, runner.pool.pages * backend.page_size)
         if self.max_model_len < self.model.max_length:
             logger.warning("The KV cache holds %d tokens, so the context is cut to that.", self.max_model_len)
 
-        slots = SlotTable(config.max_loras, self.adapters.fill)
-        self._scheduler = Scheduler(runner.pool, slots, seats, budget, free_rows)
+        slots = AdapterSlots(config.max_loras, self.adapters.fill)
+        self._scheduler = Scheduler(
+            runner.pool, slots, sizes.sequences, sizes.tokens, sizes.free_rows, runner.state_pool
+        )
         stepper = OverlappedStepper if backend.queues_work else Stepper
-        self._stepper = stepper(self._scheduler, runner, config.speculative_tokens)
+        self._stepper = stepper(self._scheduler, executor, config.speculative_tokens)
         self._generations = self._stepper.generations
-        self._turn = card.lock if card else nullcontext()
+        self._publish_stats()
 
     @classmethod
-    def load(cls, source: str | Path, config: EngineConfig | None = None, progress: Progress | None = None) -> "Engine":
+    def load(
+        cls,
+        source: str | Path,
+        config: EngineConfig | None = None,
+        progress: Progress | None = None,
+        memory: DeviceMemory | None = None,
+    ) -> "Engine":
         """`source` is a hub id or a folder. Any thread may call it while other engines step."""
         config = config or EngineConfig()
-
-        def load() -> Engine:
-            return cls(load_model(source, config, progress=progress), config)
-
-        card = card_of(device_for(config))
-        return card.load(load) if card else load()
+        memory = memory or memory_of(device_for(config).type)
+        return memory.load(lambda: cls(load_model(source, config, progress=progress, memory=memory), config, memory))
 
     @property
     def busy(self) -> bool:
@@ -108,11 +96,9 @@ class Engine:
         return self._scheduler.only_background
 
     def stats(self) -> Stats:
-        scheduler, pool, running = self._scheduler, self._runner.pool, len(self._scheduler.running)
-        used, size = (pool.pages - pool.free) * pool.page_size, pool.pages * pool.page_size
-        waiting = len(self._generations) - running
-        tokens = scheduler.prompt_tokens, scheduler.cached_tokens, self._stepper.generated_tokens
-        return Stats(running, waiting, used, size, scheduler.preemptions, tuple(scheduler.slots.digests), *tokens)
+        """As of the last change. The cache's size is read afresh, since another model's load can alter it."""
+        pool = self._runner.pool
+        return replace(self._stats, kv_tokens=pool.pages * pool.page_size)
 
     def room_for(self, request: Request) -> int:
         """The most tokens that a request will generate. Raises RequestError if it cannot be served."""
@@ -139,18 +125,20 @@ class Engine:
     def add(self, request: Request) -> None:
         if request.id in self._generations:
             raise RequestError(f"A request with id {request.id!r} is already running.", "id")
-        sequence = Sequence(request, self.room_for(request), divisible=self._causal)
+        sequence = Sequence(request, self.room_for(request), divisible=self.model.causal)
         self._generations[request.id] = generation = Generation(sequence, self.tokenizer)
         if generation.scores_prompt:
             sequence.needed_from = sequence.virtual
         elif request.embed and self.pooling.needs_every_token:
             sequence.needed_from = 0
         self._scheduler.add(sequence)
+        self._publish_stats()
 
     def abort(self, request_id: str) -> None:
         """The next step reports it as ended. Like `extend` and `cap`, does nothing to a request that has ended."""
         if generation := self._generations.get(request_id):
             self._stepper.report(generation, generation.finish("abort"))
+            self._publish_stats()
 
     def extend(self, request_id: str, tokens: int) -> None:
         """Adds to a request's allowance."""
@@ -170,11 +158,14 @@ class Engine:
         """Frees the memory of an adapter that is unlikely to be asked for again."""
         self._scheduler.slots.retire(digest)
         self.adapters.forget(digest)
+        self._publish_stats()
 
     @torch.inference_mode()
     def step(self) -> list[Delta]:
-        with self._turn:
-            return self._stepper.step()
+        with self._memory.lock:
+            deltas = self._stepper.step()
+        self._publish_stats()
+        return deltas
 
     def generate(self, requests: Iterable[Request]) -> list[Delta]:
         """Runs requests to their ends, and returns each one's whole output."""
@@ -197,3 +188,13 @@ class Engine:
         )
         if output.error:
             raise RuntimeError(output.error)
+
+    def _publish_stats(self) -> None:
+        """Other threads read only this snapshot: the scheduler's own lists change while they would be counted."""
+        scheduler, pool, running = self._scheduler, self._scheduler.pool, len(self._scheduler.running)
+        used, size = (pool.pages - pool.free) * pool.page_size, pool.pages * pool.page_size
+        waiting = len(self._generations) - running
+        tokens = scheduler.prompt_tokens, scheduler.cached_tokens, self._stepper.generated_tokens
+        self._stats = Stats(
+            running, waiting, used, size, scheduler.preemptions, tuple(scheduler.slots.digests), *tokens
+        )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
-from tokenloft_engine.sampling.params import SamplingParams
+from tokenloft_engine.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from tokenloft_engine.adapters.weights import AdapterWeights

@@ -5,6 +5,7 @@ from tokenloft_kernels.backend import (
     AttentionSpec,
     Backend,
     BackendError,
+    CaptureError,
     Forward,
     KVCache,
     Lora,
@@ -14,18 +15,23 @@ from tokenloft_kernels.backend import (
     Rotary,
     Truncation,
 )
-from tokenloft_kernels.plan import Plan, Span
+from tokenloft_kernels.compat import Plan
+from tokenloft_kernels.formats import Int8Weight, Weight
+from tokenloft_kernels.metadata import AttentionMetadata, Span
 from tokenloft_kernels.selection import BACKENDS, choose_device, create_backend, usable_backends
 from tokenloft_kernels.transfer import Download, Ticket, Upload
 
 __all__ = [
     "BACKENDS",
     "Activation",
+    "AttentionMetadata",
     "AttentionSpec",
     "Backend",
     "BackendError",
+    "CaptureError",
     "Download",
     "Forward",
+    "Int8Weight",
     "KVCache",
     "Lora",
     "LoraSlots",
@@ -37,6 +43,7 @@ __all__ = [
     "Ticket",
     "Truncation",
     "Upload",
+    "Weight",
     "choose_device",
     "create_backend",
     "usable_backends",

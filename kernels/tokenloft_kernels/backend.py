@@ -11,13 +11,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenloft_kernels.plan import Plan
+from tokenloft_kernels.formats import Weight
+from tokenloft_kernels.metadata import AttentionMetadata
 
 Forward = Callable[[Tensor], Tensor]
 
 
 class BackendError(ValueError):
     """The back end, device or dtype that was asked for cannot be used here."""
+
+
+class CaptureError(RuntimeError):
+    """A pass that is being recorded did something that a replay would not repeat."""
 
 
 class Activation(IntEnum):
@@ -101,13 +106,13 @@ class Backend(ABC):
     device: torch.device
     dtype: torch.dtype  # of activations
     page_size: int
-    needs_check: ClassVar[bool] = False  # its kernels are compiled for a device that the tests may never have met
+    needs_check: ClassVar[bool] = False  # whether to compare its kernels with the reference before it serves
     queues_work = False  # a call returns before its result exists, so the host can get on with the next step
     graphs = False  # `capture` records graphs; may be turned off before it is called
 
     @abstractmethod
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        """Takes a host [outputs, inputs] weight, of any float type."""
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        """Takes a host [outputs, inputs] weight, of any float type or in any other of `formats`."""
 
     @abstractmethod
     def allocate_cache(self, pages: int, spec: AttentionSpec) -> KVCache: ...
@@ -141,22 +146,22 @@ class Backend(ABC):
         """When gated, x is [gate | up] and the result is half as wide."""
 
     @abstractmethod
-    def rotate(self, x: Tensor, head_size: int, rotary: Rotary, plan: Plan) -> None:
+    def rotate(self, x: Tensor, head_size: int, rotary: Rotary, metadata: AttentionMetadata) -> None:
         """Rotates the leading features of every head, in place."""
 
     @abstractmethod
-    def attend(self, qkv: Tensor, cache: KVCache, spec: AttentionSpec, plan: Plan) -> Tensor:
+    def attend(self, qkv: Tensor, cache: KVCache, spec: AttentionSpec, metadata: AttentionMetadata) -> Tensor:
         """Stores this step's keys and values, then attends over each sequence's pages. qkv is [q | k | v]."""
 
     @abstractmethod
-    def weigh(self, logits: Tensor, truncation: Truncation) -> Tensor:
+    def probabilities(self, logits: Tensor, truncation: Truncation) -> Tensor:
         """Float32 logits to unnormalized probabilities, cut by top-k, top-p and min-p in that order.
 
         Tokens that tie with the last one kept are kept. May overwrite `logits`.
         """
 
     @abstractmethod
-    def draw(self, weights: Tensor, uniforms: NDArray[np.float64]) -> list[int]:
+    def sample(self, weights: Tensor, uniforms: NDArray[np.float64]) -> list[int]:
         """The token at each row's uniform quantile, or -1 for a row with no positive, finite total."""
 
     def allocate_loras(self, slots: int, max_rank: int, inputs: int, widths: Sequence[int]) -> list[LoraSlots]:
@@ -173,9 +178,9 @@ class Backend(ABC):
         total = self.add(x, y)
         return total, self.norm(total, spec, slots)
 
-    def capture(self, forward: Forward, width: int, plan: Plan) -> Forward:
-        """A faster equivalent of `forward`, which maps [plan.tokens, width] to rows through this interface only.
+    def capture(self, forward: Forward, width: int, metadata: AttentionMetadata) -> Forward:
+        """A faster equivalent of `forward`, which maps [tokens, width] to rows through this interface only.
 
-        The result may be overwritten by the next call.
+        Raises if `forward` does what cannot be recorded. The result may be overwritten by the next call.
         """
         return forward

@@ -22,7 +22,8 @@ from tokenloft_kernels.backend import (
     Rotary,
     Truncation,
 )
-from tokenloft_kernels.plan import Plan
+from tokenloft_kernels.formats import Weight, to_floats
+from tokenloft_kernels.metadata import AttentionMetadata
 from tokenloft_kernels.transfer import is_remote
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -60,9 +61,9 @@ class ReferenceBackend(Backend):
         self.device, self.dtype, self.page_size = device, dtype, page_size
         self.queues_work = is_remote(device)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
-        return Matrix(weight.to(self.device, self.dtype, copy=True), bias, *weight.shape)
+        return Matrix(to_floats(weight).to(self.device, self.dtype, copy=True), bias, *weight.shape)
 
     def allocate_cache(self, pages: int, spec: AttentionSpec) -> KVCache:
         shape = (2, pages, self.page_size, spec.kv_heads, spec.head_size)
@@ -109,22 +110,22 @@ class ReferenceBackend(Backend):
         gate, up = x.chunk(2, dim=1)
         return _ACTIVATIONS[activation](gate) * up
 
-    def rotate(self, x: Tensor, head_size: int, rotary: Rotary, plan: Plan) -> None:
-        positions = plan.positions[: len(x)]
+    def rotate(self, x: Tensor, head_size: int, rotary: Rotary, metadata: AttentionMetadata) -> None:
+        positions = metadata.positions[: len(x)]
         cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]  # [rows, 1, pairs]
         rotated = x.unflatten(1, (-1, head_size))[..., : 2 * cos.shape[-1]]
         first, second = (rotated[..., ::2], rotated[..., 1::2]) if rotary.interleaved else rotated.chunk(2, dim=-1)
         first[:], second[:] = first * cos - second * sin, second * cos + first * sin
 
-    def attend(self, qkv: Tensor, cache: KVCache, spec: AttentionSpec, plan: Plan) -> Tensor:
+    def attend(self, qkv: Tensor, cache: KVCache, spec: AttentionSpec, metadata: AttentionMetadata) -> Tensor:
         heads = qkv.unflatten(1, (-1, spec.head_size))
         queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
-        cache.keys.flatten(0, 1)[plan.cache_slots[: len(qkv)]] = keys
-        cache.values.flatten(0, 1)[plan.cache_slots[: len(qkv)]] = values
+        cache.keys.flatten(0, 1)[metadata.slot_mapping[: len(qkv)]] = keys
+        cache.values.flatten(0, 1)[metadata.slot_mapping[: len(qkv)]] = values
 
         outputs = []
-        by_sequence = queries.split([len(span.token_ids) for span in plan.spans])
-        for span, query, table in zip(plan.spans, by_sequence, plan.page_table, strict=False):
+        by_sequence = queries.split([len(span.token_ids) for span in metadata.spans])
+        for span, query, table in zip(metadata.spans, by_sequence, metadata.page_table, strict=False):
             length = span.start + len(query)
             key, value = (pages[table[: len(span.pages)]].flatten(0, 1)[:length] for pages in cache)
             positions = torch.arange(length, device=qkv.device)
@@ -137,9 +138,9 @@ class ReferenceBackend(Backend):
             outputs.append(output.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
-    def weigh(self, logits: Tensor, truncation: Truncation) -> Tensor:
+    def probabilities(self, logits: Tensor, truncation: Truncation) -> Tensor:
         settings = (torch.from_numpy(column).to(logits.device) for column in truncation)
-        return sampling.weigh(logits, *settings, ranks=sampling.needs_ranking(truncation))
+        return sampling.probabilities(logits, *settings, ranks=sampling.needs_ranking(truncation))
 
-    def draw(self, weights: Tensor, uniforms: NDArray[np.float64]) -> list[int]:
-        return sampling.draw(weights, torch.from_numpy(uniforms).to(weights.device)).tolist()
+    def sample(self, weights: Tensor, uniforms: NDArray[np.float64]) -> list[int]:
+        return sampling.sample(weights, torch.from_numpy(uniforms).to(weights.device)).tolist()

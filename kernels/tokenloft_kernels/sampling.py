@@ -1,4 +1,4 @@
-"""Backend.weigh and Backend.draw on tensors alone, so that they stay on the device and read nothing back."""
+"""Backend.probabilities and Backend.sample on tensors alone, so that they stay on the device and read nothing back."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,9 @@ def needs_ranking(truncation: Truncation) -> bool:
     return bool(truncation.top_k.any() or (truncation.top_p < 1).any())
 
 
-def weigh(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor, *, ranks: bool) -> Tensor:
+def probabilities(
+    logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor, *, ranks: bool
+) -> Tensor:
     """The settings are [rows]. Without `ranks`, top-k and top-p are ignored, which saves a sort."""
     temperature, top_k, top_p, min_p = (column[:, None] for column in (temperature, top_k, top_p, min_p))
     best, first_best = logits.max(-1, keepdim=True)
@@ -27,16 +29,16 @@ def weigh(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min
     return weights * (weights >= min_p)
 
 
-def draw(weights: Tensor, uniforms: Tensor) -> Tensor:
+def sample(weights: Tensor, uniforms: Tensor) -> Tensor:
     mass = weights.double().cumsum(-1)
     total = mass[:, -1]
-    # A card sums in parallel, so rounding can make the mass rise at a token that has no weight.
+    # A GPU sums in parallel, so rounding can make the mass rise at a token that has no weight.
     reached = (mass > (uniforms * total)[:, None]) & (weights > 0)
     found, tokens = reached.max(-1)
     return tokens.where(found, weights.argmax(-1)).where((total > 0) & total.isfinite(), -1)
 
 
 def choose_best(logits: Tensor) -> Tensor:
-    """What `weigh` and `draw` come to when every temperature is 0."""
+    """What `probabilities` and `sample` come to when every temperature is 0."""
     best, tokens = logits.max(-1)
     return tokens.where(best.isfinite(), -1)

@@ -24,7 +24,7 @@ def create_backend(
 def usable_backends(
     name: str = "auto", device: str = "auto", dtype: str = "auto", quantization: str | None = None
 ) -> list[Backend]:
-    """Best first. There are several only for `auto` on a card: see `selfcheck.first_that_passes`."""
+    """Best first. There are several only for `auto` on a GPU: see `selfcheck.first_that_passes`."""
     if name not in BACKENDS:
         raise BackendError(f"Unknown attention back end {name!r}: choose from {', '.join(BACKENDS)}.")
     dtype = _DTYPE_ALIASES.get(dtype, dtype)
@@ -34,7 +34,7 @@ def usable_backends(
     if quantization:
         return [_quantized(quantization, name, place, _DTYPES.get(dtype))]
     if name == "auto" and place.type == "cuda":
-        return _backends_for_a_card(place, _DTYPES.get(dtype))
+        return _backends_for_a_gpu(place, _DTYPES.get(dtype))
     name = "cpu" if name == "auto" else name
     try:
         return [_create(name, place, _DTYPES.get(dtype))]
@@ -44,17 +44,17 @@ def usable_backends(
 
 def choose_device(device: str, backend: str) -> torch.device:
     if device not in _DEVICES:
-        hint = " CUDA_VISIBLE_DEVICES picks the card." if device.startswith("cuda") else ""
+        hint = " CUDA_VISIBLE_DEVICES picks the GPU." if device.startswith("cuda") else ""
         raise BackendError(f"Device {device!r} is not supported: choose from {', '.join(_DEVICES)}.{hint}")
     if device == "cpu" or (device == "auto" and (backend == "cpu" or not _has_cuda())):
         return torch.device("cpu")
     if not _has_cuda():
-        cause = "torch finds no card or no driver" if torch.version.cuda else f"torch {torch.__version__} has no CUDA"
+        cause = "torch finds no GPU or no driver" if torch.version.cuda else f"torch {torch.__version__} has no CUDA"
         raise BackendError(f"Device 'cuda' cannot be used: {cause}.")
     return torch.device("cuda")
 
 
-def _backends_for_a_card(device: torch.device, dtype: torch.dtype | None) -> list[Backend]:
+def _backends_for_a_gpu(device: torch.device, dtype: torch.dtype | None) -> list[Backend]:
     # Whoever built flash-attn wants it. Otherwise ours has smaller pages than torch's copy, and splits long contexts.
     names = ("flash", "triton", "reference") if find_spec("flash_attn") else ("triton", "flash", "reference")
     backends: list[Backend] = []
@@ -102,7 +102,7 @@ def _create(name: str, device: torch.device, dtype: torch.dtype | None) -> Backe
 
 
 def _has_cuda() -> bool:
-    return torch.version.cuda is not None and torch.cuda.is_available()  # a build for AMD cards says "cuda" too
+    return torch.version.cuda is not None and torch.cuda.is_available()  # a build for AMD GPUs says "cuda" too
 
 
 def _is_ampere() -> bool:

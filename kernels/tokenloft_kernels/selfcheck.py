@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenloft_kernels.backend import Activation, AttentionSpec, Backend, BackendError, Lora, NormSpec, Rotary
-from tokenloft_kernels.plan import Plan, Span
+from tokenloft_kernels.metadata import AttentionMetadata, Span
 from tokenloft_kernels.reference import ReferenceBackend
 
 logger = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def check(backend: Backend, specs: Sequence[AttentionSpec]) -> None:
 def _compare(backend: Backend, spec: AttentionSpec, replayed: bool) -> None:
     reference = ReferenceBackend(torch.device("cpu"), torch.float32, backend.page_size)
     tested, trusted = _Layer(backend, spec, backend.dtype), _Layer(reference, spec, backend.dtype)
-    forward = backend.capture(tested.forward, tested.width, tested.plan) if replayed else tested.forward
+    forward = backend.capture(tested.forward, tested.width, tested.metadata) if replayed else tested.forward
     for step in _DECODES if replayed else [_MIXED, _DECODES[1]]:
         actual = forward(tested.begin(step)).to("cpu", torch.float32)
         expected = trusted.forward(trusted.begin(step))
@@ -85,7 +85,7 @@ class _Layer:
         self._generator = torch.Generator().manual_seed(0)
         self.width = width = (spec.heads + 2 * spec.kv_heads) * spec.head_size
         self.widths: list[int] = []  # of each operation's columns in the result
-        self.plan = Plan(64, _SEQUENCES, _LENGTH, backend.page_size, backend.device)
+        self.metadata = AttentionMetadata(64, _SEQUENCES, _LENGTH, backend.page_size, backend.device)
 
         pages = _SEQUENCES * _LENGTH // backend.page_size
         self._tables = torch.randperm(pages, generator=self._generator).view(_SEQUENCES, -1).tolist()
@@ -101,18 +101,18 @@ class _Layer:
 
     def begin(self, step: Sequence[tuple[int, int, int]]) -> Tensor:
         sequences = zip(step, self._tables, strict=False)
-        self.plan.fill([Span([0] * count, start, pages, slot) for (start, count, slot), pages in sequences])
-        return self._random(self.plan.tokens, self.width).to(self._backend.device, self._backend.dtype)
+        self.metadata.fill([Span([0] * count, start, pages, slot) for (start, count, slot), pages in sequences])
+        return self._random(self.metadata.tokens, self.width).to(self._backend.device, self._backend.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        backend, plan, rotated, adapted = self._backend, self.plan, x.clone(), x.clone()
-        backend.rotate(rotated, self._spec.head_size, self._rotary, plan)
-        backend.add_lora(x, adapted, self._loras, plan.adapter_slots)
+        backend, metadata, rotated, adapted = self._backend, self.metadata, x.clone(), x.clone()
+        backend.rotate(rotated, self._spec.head_size, self._rotary, metadata)
+        backend.add_lora(x, adapted, self._loras, metadata.adapter_slots)
         results = [
-            backend.attend(x, self._cache, self._spec, plan),
+            backend.attend(x, self._cache, self._spec, metadata),
             rotated,
             backend.norm(x, self._norm),
-            *backend.add_norm(x, x.flip(1), self._norm, plan.adapter_slots),
+            *backend.add_norm(x, x.flip(1), self._norm, metadata.adapter_slots),
             backend.activate(x[:, : self.width // 2 * 2], Activation.SILU, gated=True),
             adapted,
         ]

@@ -15,7 +15,7 @@ _ALIGNMENT = 16  # bytes; Triton compiles a kernel again for a pointer that is a
 
 
 def is_remote(device: torch.device) -> bool:
-    """`cpu:0` counts too, so that a test can put the CPU in a card's place."""
+    """`cpu:0` counts too, so that a test can put the CPU in a GPU's place."""
     return device != _HOST
 
 

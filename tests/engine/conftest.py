@@ -3,7 +3,7 @@ import pytest
 from tests import tiny
 from tokenloft_engine import Engine, EngineConfig, Request, SamplingParams
 
-DEFAULTS = {"device": "cpu"}  # tests/gpu changes these to run the same tests on a card
+DEFAULTS = {"device": "cpu"}  # tests/gpu changes these to run the same tests on a GPU
 
 
 def load(folder, **settings):

@@ -72,7 +72,7 @@ def test_a_request_that_breaks_the_model_ends_alone(engine, llama, monkeypatch):
     embed = engine.model.embed
 
     def fail_on_13(batch):
-        if any(span.start == 0 and span.token_ids[0] == 13 for span in batch.plan.spans):
+        if any(span.start == 0 and span.token_ids[0] == 13 for span in batch.metadata.spans):
             raise MemoryError("a secret")
         return embed(batch)
 
@@ -138,5 +138,5 @@ def test_a_bad_request_names_its_field(engine, prompt, params, field):
 
 
 def test_the_scheduler_needs_neither_torch_nor_django():
-    code = "import sys, tokenloft_engine.scheduler; print({'torch', 'django'} & set(sys.modules))"
+    code = "import sys, tokenloft_engine.scheduling.scheduler; print({'torch', 'django'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

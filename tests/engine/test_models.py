@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests import tiny
 from tests.engine.conftest import greedy_request, load, scores, scoring_request
 from tokenloft_engine import Engine, EngineConfig, ModelError, Request, RequestError
-from tokenloft_engine.models.loading import load_model
+from tokenloft_engine.loading import load_model
 from tokenloft_kernels.reference import ReferenceBackend
 
 BACKENDS = ["cpu", "reference"]

@@ -11,8 +11,8 @@ from transformers import PreTrainedTokenizerFast
 
 from tests import tiny
 from tokenloft_engine import Request, SamplingParams, TokenLogprob, merge
-from tokenloft_engine.output import Generation
-from tokenloft_engine.sequence import Sequence
+from tokenloft_engine.execution.generation import Generation
+from tokenloft_engine.scheduling.sequence import Sequence
 from tokenloft_engine.text.detokenizer import locate_tokens
 from tokenloft_engine.text.tokenizer import Tokenizer
 

@@ -9,18 +9,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tokenloft_engine import Adapter, Request
-from tokenloft_engine.adapters.slot_table import SlotTable
-from tokenloft_engine.blocks import BlockPool
-from tokenloft_engine.scheduler import Scheduler
-from tokenloft_engine.sequence import Sequence
+from tokenloft_engine.scheduling.adapter_slots import AdapterSlots
+from tokenloft_engine.scheduling.page_pool import PagePool
+from tokenloft_engine.scheduling.scheduler import Scheduler
+from tokenloft_engine.scheduling.sequence import Sequence
 
 PAGE = 4
 
 
 class Simulation:
-    def __init__(self, pages=400, seats=4, budget=64, slots=2):
-        self.pool, self.table = BlockPool(pages, PAGE), SlotTable(slots, self._fill)
-        self.scheduler = Scheduler(self.pool, self.table, seats, budget, free_rows=3)
+    def __init__(self, pages=400, max_running=4, budget=64, slots=2):
+        self.pool, self.table = PagePool(pages, PAGE), AdapterSlots(slots, self._fill)
+        self.scheduler = Scheduler(self.pool, self.table, max_running, budget, free_rows=3)
         self.live, self.served, self.memory = [], Counter(), {}
         self._loading, self._slots, self._ids = [], {0: None}, count()
 
@@ -46,9 +46,9 @@ class Simulation:
             self._slots[slot] = adapter
             future.set_result(None)
         self._loading = []
-        chunks = self.scheduler.plan()
+        chunks = self.scheduler.schedule()
         assert sum(chunk.end - chunk.start for chunk in chunks) <= self.scheduler.max_tokens
-        assert len(self.scheduler.running) <= self.scheduler.seats
+        assert len(self.scheduler.running) <= self.scheduler.max_running
         for chunk in chunks:
             self._compute(chunk)
         for chunk in chunks:
@@ -150,19 +150,19 @@ def test_an_endless_flood_of_small_requests_starves_nobody(simulation, script, a
     )
 
 
-@pytest.mark.parametrize(("seats", "pages", "tokens"), [(1, 400, 20), (4, 400, 20), (8, 400, 150), (16, 60, 40)])
-def test_backlogged_tenants_are_served_by_weight(seats, pages, tokens):
-    simulation = Simulation(pages, seats)
-    for _ in range(6000 // min(seats, 6)):
+@pytest.mark.parametrize(("max_running", "pages", "tokens"), [(1, 400, 20), (4, 400, 20), (8, 400, 150), (16, 60, 40)])
+def test_backlogged_tenants_are_served_by_weight(max_running, pages, tokens):
+    simulation = Simulation(pages, max_running)
+    for _ in range(6000 // min(max_running, 6)):
         simulation.keep_backlogged("light", 20, 8, tokens, weight=1)
         simulation.keep_backlogged("heavy", 20, 8, tokens, weight=3)
         simulation.step()
     assert simulation.served["heavy"] / simulation.served["light"] == pytest.approx(3, rel=0.1)
 
 
-@pytest.mark.parametrize(("seats", "pages"), [(4, 4000), (64, 100)])
-def test_a_quiet_tenant_preempts_a_flood_at_once(seats, pages):
-    simulation = Simulation(pages, seats)
+@pytest.mark.parametrize(("max_running", "pages"), [(4, 4000), (64, 100)])
+def test_a_quiet_tenant_preempts_a_flood_at_once(max_running, pages):
+    simulation = Simulation(pages, max_running)
     simulation.keep_backlogged("flood", 48, 30, 300)
     for _ in range(20):
         simulation.step()
@@ -171,7 +171,7 @@ def test_a_quiet_tenant_preempts_a_flood_at_once(seats, pages):
 
 
 def test_a_quiet_tenants_prompt_shares_no_step_with_a_floods_prompts():
-    simulation = Simulation(4000, seats=16)
+    simulation = Simulation(4000, max_running=16)
     simulation.keep_backlogged("flood", 48, 500, 9)
     simulation.step()
     quiet = simulation.add("quiet", 5, 4)
@@ -179,9 +179,9 @@ def test_a_quiet_tenants_prompt_shares_no_step_with_a_floods_prompts():
     assert sum(rows for _, rows in simulation.step()) == 64
 
 
-@pytest.mark.parametrize(("seats", "pages"), [(4, 4000), (64, 100)])
-def test_background_work_fills_an_idle_engine_and_gives_way_at_once(seats, pages):
-    simulation = Simulation(pages, seats)
+@pytest.mark.parametrize(("max_running", "pages"), [(4, 4000), (64, 100)])
+def test_background_work_fills_an_idle_engine_and_gives_way_at_once(max_running, pages):
+    simulation = Simulation(pages, max_running)
     simulation.keep_backlogged("a", 48, 30, 300, background=True, weight=100, priority=-9)
     assert sum(rows for _, rows in simulation.step()) == 64
     for _ in range(20):
@@ -196,7 +196,7 @@ def test_background_work_fills_an_idle_engine_and_gives_way_at_once(seats, pages
 
 
 def test_idle_time_earns_no_credit():
-    simulation = Simulation(seats=4)
+    simulation = Simulation(max_running=4)
     simulation.add("late", 4, 2)
     for step in range(1200):
         simulation.keep_backlogged("early", 10, 4, 20)
@@ -208,8 +208,8 @@ def test_idle_time_earns_no_credit():
     assert simulation.served["late"] / simulation.served["early"] == pytest.approx(1, rel=0.15)
 
 
-def test_a_lone_tenant_gets_every_seat_whatever_its_weight():
-    simulation = Simulation(seats=4)
+def test_a_lone_tenant_gets_every_place_whatever_its_weight():
+    simulation = Simulation(max_running=4)
     simulation.add("heavy", 4, 50, weight=100)
     simulation.keep_backlogged("light", 10, 4, 50)
     for _ in range(30):
@@ -218,7 +218,7 @@ def test_a_lone_tenant_gets_every_seat_whatever_its_weight():
 
 
 def test_priority_orders_requests_only_within_a_tenant():
-    simulation = Simulation(seats=1)
+    simulation = Simulation(max_running=1)
     plain, urgent = simulation.add("a", 4, 2), simulation.add("a", 4, 2, priority=-5)
     neighbour = simulation.add("b", 4, 2, priority=9)
     order = []

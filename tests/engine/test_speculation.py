@@ -61,6 +61,6 @@ def test_accepted_guesses_enter_the_prefix_cache(engine, llama):
 )
 def test_a_full_step_or_a_poor_record_gets_almost_no_guesses(engine, monkeypatch, streams, params):
     rows, embed = [], engine.model.embed
-    monkeypatch.setattr(engine.model, "embed", lambda batch: rows.append(batch.plan.tokens) or embed(batch))
+    monkeypatch.setattr(engine.model, "embed", lambda batch: rows.append(batch.metadata.tokens) or embed(batch))
     engine.generate(greedy_request(n, (9,), 200, params) for n in range(streams))
     assert sum(rows) <= 200 * streams * 1.15

@@ -1,4 +1,4 @@
-"""Tests the kernels and the engine on this machine's card, and then benchmarks them.
+"""Tests the kernels and the engine on this machine's GPU, and then benchmarks them.
 
 Run it in a checkout. Nothing has to be installed from it, and it needs neither Django nor a network.
 """
@@ -26,7 +26,7 @@ def main():
     tests = ["pytest", "-c", os.devnull, "--rootdir", ROOT, "--confcutdir", ROOT, "-q", "-rfEs", "-k", options.k]
     commands = {"tests": [*tests, ROOT / "tests/gpu"], "benchmark": ["benchmarks.gpu", *others]}
 
-    # A process each, so that the benchmark has the card to itself. It runs even if a test fails.
+    # A process each, so that the benchmark has the GPU to itself. It runs even if a test fails.
     failed = [
         name
         for name, command in commands.items()

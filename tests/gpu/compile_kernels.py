@@ -1,4 +1,4 @@
-"""Builds the binaries that real steps would launch on a card: `python -m tests.gpu.compile_kernels 90`.
+"""Builds the binaries that real steps would launch on a GPU: `python -m tests.gpu.compile_kernels 90`.
 
 The back end runs on meta tensors, so each kernel gets the tile sizes and the alignments that it would get in service.
 Prints a line of JSON for each binary. `--all` adds float16, float32 and the less common options.
@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
-from tokenloft_kernels import Activation, AttentionSpec, NormSpec, Plan, Rotary, Span
+from tokenloft_kernels import Activation, AttentionMetadata, AttentionSpec, NormSpec, Rotary, Span
 from tokenloft_kernels.gpu.backend import TritonBackend
 
 META = torch.device("meta")
@@ -37,23 +37,26 @@ def compile_instead_of_launching(capability):
 
 
 def launch_attention(backend, spec):
-    plan = Plan(64, 4, 64, backend.page_size, META)
-    plan.fill([Span([0] * 9, 0, [0]), Span([0], 3, [1])])
+    metadata = AttentionMetadata(64, 4, 64, backend.page_size, META)
+    metadata.fill([Span([0] * 9, 0, [0]), Span([0], 3, [1])])
     qkv = torch.empty(10, (spec.heads + 2 * spec.kv_heads) * spec.head_size, device=META, dtype=backend.dtype)
-    backend.attend(qkv, backend.allocate_cache(2, spec), spec, plan)
+    backend.attend(qkv, backend.allocate_cache(2, spec), spec, metadata)
 
 
 def launch_the_rest(backend, unusual):
-    plan, x = Plan(64, 4, 64, backend.page_size, META), torch.empty(10, 4096, device=META, dtype=backend.dtype)
+    metadata, x = (
+        AttentionMetadata(64, 4, 64, backend.page_size, META),
+        torch.empty(10, 4096, device=META, dtype=backend.dtype),
+    )
     weight, table = torch.empty(2, 128 if unusual else 4096, device=META), torch.empty(64, 64, device=META)
     spec = NormSpec(weight, weight if unusual else None, 1e-5, centered=unusual)
     backend.norm(x, spec)
-    backend.add_norm(x, x, spec, plan.adapter_slots)
-    backend.rotate(x, 128, Rotary(table, table, interleaved=unusual), plan)
+    backend.add_norm(x, x, spec, metadata.adapter_slots)
+    backend.rotate(x, 128, Rotary(table, table, interleaved=unusual), metadata)
     for activation in Activation:
         backend.activate(x, activation, gated=not unusual)
     parts = backend.allocate_loras(2, 64, 4096, [4095, 1] if unusual else [2048, 1024, 1024])
-    backend.add_loras(x, x, [(slice(None), part) for part in parts], plan.adapter_slots)
+    backend.add_loras(x, x, [(slice(None), part) for part in parts], metadata.adapter_slots)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from tests.devices import DEVICE, HAS_TRITON, ON_CARD
+from tests.devices import DEVICE, HAS_TRITON, ON_GPU
 from tests.engine.conftest import engine, llama  # noqa: F401
 
 collect_ignore_glob = [] if HAS_TRITON else ["*"]
-# The interpreter's bfloat16 products are wrong, so that type is tested only on a card.
-DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if ON_CARD else [])]
+# The interpreter's bfloat16 products are wrong, so that type is tested only on a GPU.
+DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if ON_GPU else [])]
 TOLERANCES = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
@@ -39,8 +39,8 @@ def poisoned(monkeypatch):
 
 @pytest.fixture
 def recorded_graphs(monkeypatch):
-    """Without a card, graphs become recordings that are as unforgiving."""
-    if not ON_CARD:
+    """Without a GPU, graphs become recordings that are as unforgiving."""
+    if not ON_GPU:
         from tests.gpu.recording import record
 
         monkeypatch.setattr("tokenloft_kernels.gpu.graphs.recorder", lambda device: record)
@@ -51,22 +51,20 @@ def use_backends(monkeypatch):
     """use_backends(make, ...): what every engine that is loaded from here on has to choose from."""
 
     def use(*makers):
-        monkeypatch.setattr(
-            "tokenloft_engine.models.loading.usable_backends", lambda *settings: [make() for make in makers]
-        )
+        monkeypatch.setattr("tokenloft_engine.loading.usable_backends", lambda *settings: [make() for make in makers])
 
     return use
 
 
 @pytest.fixture
-def card(use_backends, recorded_graphs, monkeypatch):
-    """Engines run as on a card, in float32: on the real one if there is one. card(256) changes the page size."""
-    from tests.gpu.pretend_card import PretendCard
+def gpu(use_backends, recorded_graphs, monkeypatch):
+    """Engines run as on a GPU, in float32: on the real one if there is one. gpu(256) changes the page size."""
+    from tests.gpu.pretend_gpu import PretendGpu
 
     def use(page_size):
-        use_backends(lambda: triton_backend(page_size=page_size) if ON_CARD else PretendCard(page_size))
+        use_backends(lambda: triton_backend(page_size=page_size) if ON_GPU else PretendGpu(page_size))
 
-    # Few seats, and so few graphs to record.
+    # Few running sequences, and so few graphs to record.
     monkeypatch.setattr("tests.engine.conftest.DEFAULTS", {"device": DEVICE.type, "max_num_seqs": 4})
     use(16)
     return use

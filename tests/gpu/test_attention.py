@@ -5,11 +5,11 @@ import random
 import pytest
 import torch
 
-from tests.devices import DEVICE, ON_CARD, off_card
+from tests.devices import DEVICE, ON_GPU, off_gpu
 from tests.gpu import flash_stand_in
 from tests.gpu.conftest import DTYPES, close, triton_backend
 from tests.kernels.test_attention import attention_in_float64
-from tokenloft_kernels import AttentionSpec, BackendError, Plan, Span
+from tokenloft_kernels import AttentionMetadata, AttentionSpec, BackendError, Span
 from tokenloft_kernels.gpu.flash import FlashBackend
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -46,15 +46,15 @@ def check_step(backend, spec, step, buckets=()):
     cache = backend.allocate_cache(sum(page_counts) + 1, spec)
     for pages, history in zip(cache, cache_of(start for start, _ in step), strict=True):
         pages.copy_(history)
-    plan = Plan(300, 8, 512, size, DEVICE)
-    plan.buckets = buckets
-    plan.fill([Span([0] * count, start, table) for (start, count), table in zip(step, tables, strict=True)])
+    metadata = AttentionMetadata(300, 8, 512, size, DEVICE)
+    metadata.buckets = buckets
+    metadata.fill([Span([0] * count, start, table) for (start, count), table in zip(step, tables, strict=True)])
     rows = [qkv[start:] for qkv, (start, _) in zip(sequences, step, strict=True)]
-    padding = torch.ones((plan.bucket or plan.tokens) - plan.tokens, width, dtype=backend.dtype)
-    out = backend.attend(torch.cat([*rows, padding]).to(DEVICE), cache, spec, plan)
+    padding = torch.ones((metadata.bucket or metadata.tokens) - metadata.tokens, width, dtype=backend.dtype)
+    out = backend.attend(torch.cat([*rows, padding]).to(DEVICE), cache, spec, metadata)
 
     expected = [attention_in_float64(qkv, spec)[start:] for qkv, (start, _) in zip(sequences, step, strict=True)]
-    close(out[: plan.tokens], torch.cat(expected))
+    close(out[: metadata.tokens], torch.cat(expected))
     stored = torch.stack(cache).cpu()
     torch.testing.assert_close(stored, cache_of(map(len, sequences)), atol=0, rtol=0, equal_nan=True)
 
@@ -80,17 +80,17 @@ def test_a_padded_decode_step_with_more_splits_than_some_contexts_fill(spec, pag
 
 @pytest.fixture(params=["package", "torch"])
 def flash(request, monkeypatch):
-    if not ON_CARD:
+    if not ON_GPU:
         flash_stand_in.install(monkeypatch, request.param)
     elif request.param == "torch":
         monkeypatch.setattr("tokenloft_kernels.gpu.flash._import_package", lambda: None)
     try:
         backend = FlashBackend(DEVICE, DTYPES[-1])
     except BackendError as error:
-        if not ON_CARD:
+        if not ON_GPU:
             raise
         pytest.skip(str(error))
-    if ON_CARD and request.param == "package" and not backend.package:
+    if ON_GPU and request.param == "package" and not backend.package:
         pytest.skip("flash-attn is not installed")
     return backend
 
@@ -110,7 +110,7 @@ def test_flash_refuses_what_it_cannot_take(flash):
         FlashBackend(DEVICE, torch.float32)
 
 
-@off_card
+@off_gpu
 def test_flash_says_what_to_install_when_torch_has_no_paged_attention(monkeypatch):
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", lambda query, key, value: None)
     with pytest.raises(BackendError, match=r"flash-attn package, or torch 2\.12"):

@@ -4,12 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.devices import off_card
+from tests.devices import off_gpu
 
 ABSENT = ["django", "pytest_django", "channels", "msgspec", "llguidance", "jsonschema", "flash_attn", "tokenloft_apps"]
 
 
-@off_card
+@off_gpu
 def test_the_command_tests_and_benchmarks_with_only_the_engines_own_dependencies(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))")
     command = ["-m", "tests.gpu", "-k", "test_caps or a_real_grammar", "--json", tmp_path / "figures.json"]

@@ -5,12 +5,12 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from tests.devices import off_card
+from tests.devices import off_gpu
 
 SHARED_MEMORY = 99 * 1024  # a program's limit on sm_86 and sm_89; sm_80 has 163 KiB and sm_90 227 KiB
 
 
-@off_card
+@off_gpu
 def test_every_kernel_compiles_for_ampere_and_hopper_within_shared_memory(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     options = {"env": environment, "cwd": Path(__file__).parents[2], "stdout": subprocess.PIPE}

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.devices import DEVICE, ON_CARD
+from tests.devices import DEVICE, ON_GPU
 from tests.engine import test_adapters, test_engine, test_models, test_sampling, test_speculation
 from tests.engine.conftest import greedy_request, load, scores
 from tests.gpu import flash_stand_in
@@ -17,7 +17,7 @@ from tokenloft_kernels.gpu import graphs, rows
 from tokenloft_kernels.gpu.flash import FlashBackend
 from tokenloft_kernels.reference import ReferenceBackend
 
-pytestmark = [pytest.mark.usefixtures("card"), pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = [pytest.mark.usefixtures("gpu"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
 test_preemption = test_engine.test_preemption_changes_nothing
 test_prefixes = test_engine.test_prefixes_are_reused_only_within_a_tenant_and_salt
@@ -37,24 +37,24 @@ test_reused_slots = test_adapters.test_more_adapters_than_slots_or_memory_and_a_
 
 
 @pytest.mark.parametrize("family", tiny.DECODERS)
-def test_decoders(card, checkpoints, family):
-    card(256)
+def test_decoders(gpu, checkpoints, family):
+    gpu(256)
     test_models.test_decoder_equals_transformers(checkpoints, family, "auto")
 
 
-def test_an_encoder(card, checkpoints):
-    card(256)
+def test_an_encoder(gpu, checkpoints):
+    gpu(256)
     test_models.test_encoder_equals_transformers(checkpoints, "bert", "auto")
 
 
-@pytest.mark.parametrize("case", range(len(test_adapters.OPTIONS)) if ON_CARD else [6, 9, 10, 16, 20])
-def test_adapters_of_each_kind(card, checkpoints, tmp_path, case):
-    card(256)
+@pytest.mark.parametrize("case", range(len(test_adapters.OPTIONS)) if ON_GPU else [6, 9, 10, 16, 20])
+def test_adapters_of_each_kind(gpu, checkpoints, tmp_path, case):
+    gpu(256)
     test_adapters.test_equals_peft_beside_the_base_model(checkpoints, tmp_path, *test_adapters.OPTIONS[case], "auto")
 
 
-def test_contexts_that_cross_pages_of_256_tokens_share_them_and_are_preempted(card, checkpoints, tmp_path):
-    card(256)
+def test_contexts_that_cross_pages_of_256_tokens_share_them_and_are_preempted(gpu, checkpoints, tmp_path):
+    gpu(256)
     folder = shutil.copytree(checkpoints("llama"), tmp_path / "model")
     test_models.edit_json(folder / "config.json", max_position_embeddings=600)
     engine, expected = load(folder, kv_cache_tokens=1024), tiny.reference(folder)
@@ -93,7 +93,7 @@ def flash_backend():
     try:
         return FlashBackend(DEVICE, torch.float16)
     except BackendError as error:
-        if not ON_CARD:
+        if not ON_GPU:
             raise
         pytest.skip(str(error))
 
@@ -104,7 +104,7 @@ def flash_backend():
 def test_the_real_kernels_serve_a_mixed_batch_with_an_adapter(
     use_backends, checkpoints, tmp_path, monkeypatch, make, tolerance
 ):
-    if not ON_CARD:
+    if not ON_GPU:
         flash_stand_in.install(monkeypatch, "package")
         monkeypatch.setattr("tokenloft_kernels.selfcheck.check", lambda *args: None)  # slow here, and tested apart
         monkeypatch.setattr(graphs, "bucket_sizes", lambda rows: [rows])

@@ -1,4 +1,4 @@
-"""How a card's memory is measured, shared, and survived running out of."""
+"""How a GPU's memory is measured, shared, and survived running out of."""
 
 import gc
 import shutil
@@ -9,12 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import tiny
-from tests.devices import off_card, on_card
+from tests.devices import off_gpu, on_gpu
 from tests.engine.conftest import greedy_request, load
 from tests.engine.test_models import edit_json
-from tests.gpu.pretend_card import PretendMemory
-from tokenloft_engine import Engine, EngineConfig, ModelError, OutOfRoomError, merge, stepper
-from tokenloft_engine import card as sharing
+from tests.gpu.pretend_gpu import PretendMemory
+from tokenloft_engine import Engine, EngineConfig, ModelError, OutOfRoomError, merge
+from tokenloft_engine.execution import stepper
+from tokenloft_engine.execution.gpu_memory import GpuMemory, even_shares
 
 MB = 1 << 20
 SETTINGS = {"dtype": "float32", "max_num_seqs": 8, "max_num_batched_tokens": 32, "max_loras": 1, "max_lora_rank": 4}
@@ -23,31 +24,29 @@ TOKEN_BYTES = 384
 
 @pytest.fixture
 def folder(checkpoints, tmp_path):
-    """A model whose cache could fill any card."""
+    """A model whose cache could fill any GPU."""
     folder = shutil.copytree(checkpoints("llama"), tmp_path / "model")
     edit_json(folder / "config.json", max_position_embeddings=1 << 21)
     return folder
 
 
 @pytest.fixture
-def memory(card, monkeypatch):
-    memory, one_card = PretendMemory(6 * MB), sharing.Card()
+def memory(gpu, monkeypatch):
+    memory = PretendMemory(6 * MB)
+    memory.shared = GpuMemory()
     for name, function in vars(memory.as_torch_cuda()).items():
         monkeypatch.setattr(torch.cuda, name, function)
-    monkeypatch.setattr(sharing, "_CARD", one_card)
-    for module in "engine", "models.footprint":
-        monkeypatch.setattr(f"tokenloft_engine.{module}.card_of", lambda device: one_card)
     gc.freeze()  # or each collection would walk all of torch
     yield memory
     gc.unfreeze()
 
 
 @pytest.fixture
-def put_on_card(memory, folder):
+def put_on_gpu(memory, folder):
     def put(source=folder, progress=None, **settings):
         config = EngineConfig(**SETTINGS | {"max_model_len": 2048, "enforce_eager": True} | settings)
         with memory:
-            return Engine.load(source, config, progress)
+            return Engine.load(source, config, progress, memory.shared)
 
     return put
 
@@ -56,10 +55,10 @@ def cache_bytes(engine):
     return engine.stats().kv_tokens * TOKEN_BYTES
 
 
-@off_card
+@off_gpu
 @pytest.mark.parametrize("utilization", [0.5, 1.0])
-def test_the_cache_takes_what_the_heaviest_step_leaves(memory, put_on_card, utilization):
-    engine = put_on_card(gpu_memory_utilization=utilization)
+def test_the_cache_takes_what_the_heaviest_step_leaves(memory, put_on_gpu, utilization):
+    engine = put_on_gpu(gpu_memory_utilization=utilization)
     params = {"temperature": 1, "top_p": 0.5, "logprobs": 20}
     memory.peak = memory.used
     with memory:
@@ -68,13 +67,13 @@ def test_the_cache_takes_what_the_heaviest_step_leaves(memory, put_on_card, util
     assert 0.95 * utilization * memory.total < memory.peak <= utilization * memory.total
 
 
-@off_card
-def test_a_later_model_gets_an_even_share_and_gives_it_back_while_the_first_goes_on(memory, put_on_card, llama):
-    first = put_on_card()
+@off_gpu
+def test_a_later_model_gets_an_even_share_and_gives_it_back_while_the_first_goes_on(memory, put_on_gpu, llama):
+    first = put_on_gpu()
     alone, prompt = cache_bytes(first), tiny.prompt(20)
     first.add(greedy_request("a", prompt, 9))
     deltas = first.step() + first.step()
-    second = put_on_card()
+    second = put_on_gpu()
     assert cache_bytes(first) == pytest.approx(cache_bytes(second), rel=0.05)
     assert 0.4 * alone < cache_bytes(first) < 0.5 * alone
     assert memory.used < 0.9 * memory.total
@@ -82,32 +81,32 @@ def test_a_later_model_gets_an_even_share_and_gives_it_back_while_the_first_goes
 
     del second
     with memory:
-        sharing.reclaim()
+        memory.shared.reclaim()
     assert cache_bytes(first) == pytest.approx(alone, rel=0.05)
     while first.busy:
         deltas += first.step()
     assert merge(deltas).token_ids == tiny.greedy(llama, prompt, 9)
 
 
-@off_card
-def test_a_small_model_leaves_what_it_cannot_use_to_the_others(put_on_card, checkpoints):
-    first = put_on_card()
-    alone, encoder = cache_bytes(first), put_on_card(checkpoints("bert"), max_model_len=32)
+@off_gpu
+def test_a_small_model_leaves_what_it_cannot_use_to_the_others(put_on_gpu, checkpoints):
+    first = put_on_gpu()
+    alone, encoder = cache_bytes(first), put_on_gpu(checkpoints("bert"), max_model_len=32)
     assert encoder.stats().kv_tokens == 8 * 32
     assert 0.8 * alone < cache_bytes(first) < alone
 
 
-@off_card
-def test_a_context_is_cut_to_fit_at_its_load_but_never_for_a_later_model(put_on_card, caplog):
-    first = put_on_card(max_model_len=16384)
+@off_gpu
+def test_a_context_is_cut_to_fit_at_its_load_but_never_for_a_later_model(put_on_gpu, caplog):
+    first = put_on_gpu(max_model_len=16384)
     assert 4096 < first.max_model_len == first.stats().kv_tokens < 16384
     assert "the context is cut" in caplog.text
     with pytest.raises(OutOfRoomError, match=r"its weights need.*--max-model-len"):
-        put_on_card()
+        put_on_gpu()
     assert first.stats().kv_tokens == first.max_model_len
 
 
-@off_card
+@off_gpu
 @pytest.mark.parametrize(
     ("settings", "error", "message"),
     [
@@ -116,21 +115,21 @@ def test_a_context_is_cut_to_fit_at_its_load_but_never_for_a_later_model(put_on_
         ({"progress": lambda done, total: 1 / int(done < total / 2)}, ZeroDivisionError, "division"),
     ],
 )
-def test_a_load_that_fails_leaves_the_card_as_it_was(memory, put_on_card, llama, settings, error, message):
-    first = put_on_card()
+def test_a_load_that_fails_leaves_the_gpu_as_it_was(memory, put_on_gpu, llama, settings, error, message):
+    first = put_on_gpu()
     before = cache_bytes(first), memory.used
     with pytest.raises(error, match=message):
-        put_on_card(**settings)
+        put_on_gpu(**settings)
     assert (cache_bytes(first), memory.used) == pytest.approx(before, rel=0.01)
     assert first.generate([greedy_request("a", (9,), 3)])[0].token_ids == tiny.greedy(llama, (9,), 3)
 
 
-@off_card
+@off_gpu
 def test_a_step_that_runs_out_of_memory_fails_only_the_request_that_is_too_large(
-    memory, put_on_card, llama, monkeypatch
+    memory, put_on_gpu, llama, monkeypatch
 ):
     monkeypatch.setattr(stepper.logger, "disabled", True)  # pytest would keep the traceback, and so the step's tensors
-    engine = put_on_card()
+    engine = put_on_gpu()
     memory.used_by_others = memory.total - memory.used - 30_000
     with memory:
         small, large = engine.generate([greedy_request("a", (9,), 3), greedy_request("b", tiny.prompt(30))])
@@ -140,7 +139,7 @@ def test_a_step_that_runs_out_of_memory_fails_only_the_request_that_is_too_large
     assert engine.generate([greedy_request("b", tiny.prompt(30))])[0].finish_reason == "length"
 
 
-def test_a_fault_that_outlasts_its_step_stops_the_engine(card, engine, monkeypatch):
+def test_a_fault_that_outlasts_its_step_stops_the_engine(gpu, engine, monkeypatch):
     def broken(*args):
         raise RuntimeError("an illegal memory access was encountered")
 
@@ -150,8 +149,8 @@ def test_a_fault_that_outlasts_its_step_stops_the_engine(card, engine, monkeypat
         engine.generate([greedy_request("a", (9,))])
 
 
-@on_card
-def test_two_models_share_a_real_card(folder, llama):
+@on_gpu
+def test_two_models_share_a_real_gpu(folder, llama):
     config = EngineConfig(dtype="float32", gpu_memory_utilization=0.3, max_model_len=1 << 20)
     first = Engine.load(folder, config)
     alone = cache_bytes(first)
@@ -164,12 +163,12 @@ def test_two_models_share_a_real_card(folder, llama):
     deltas += [delta for _ in range(9) for delta in first.step()]
     assert merge(deltas).token_ids == tiny.greedy(llama, tiny.prompt(20), 9)
     del first, second
-    sharing.reclaim()
+    memory.shared.reclaim()
 
 
 @given(st.integers(0, 300), st.lists(st.tuples(st.integers(0, 50), st.integers(50, 99)), min_size=1, max_size=5))
 def test_shares_are_as_even_as_their_bounds_allow(total, bounds):
-    shares = sharing.even_shares(total, bounds)
+    shares = even_shares(total, bounds)
     above_least = [share for share, (least, _) in zip(shares, bounds, strict=True) if share > least]
     below_most = [share for share, (_, most) in zip(shares, bounds, strict=True) if share < most]
     assert all(least <= share <= most for share, (least, most) in zip(shares, bounds, strict=True))

@@ -10,11 +10,11 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
 
 from tests import tiny
-from tests.devices import off_card, on_card
+from tests.devices import off_gpu, on_gpu
 from tests.engine.conftest import greedy_request, load
 from tests.gpu.test_overlap import OPTIONS, Alternating
 from tokenloft_engine import Adapter, Request, SamplingParams
-from tokenloft_engine.models.checkpoint import Checkpoint
+from tokenloft_engine.checkpoints.checkpoint import Checkpoint
 from tokenloft_kernels import Download
 from tokenloft_kernels.gpu.backend import TritonBackend
 from tokenloft_kernels.gpu.flash import FlashBackend
@@ -88,7 +88,7 @@ def every_kind_of_request(engine, checkpoints, folder):
     ]
 
 
-@off_card
+@off_gpu
 @pytest.mark.parametrize("backend", [TritonBackend, FlashBackend])
 def test_a_step_is_one_copy_in_and_one_out_and_the_next_is_queued_before_the_host_waits(
     border, use_backends, checkpoints, tmp_path, backend
@@ -109,8 +109,8 @@ def test_a_step_is_one_copy_in_and_one_out_and_the_next_is_queued_before_the_hos
     assert steps == [f"in layer layer {overlapped}", overlapped, overlapped, overlapped, "in out wait"]
 
 
-@on_card
-def test_no_step_makes_the_host_wait_but_for_its_one_copy(card, checkpoints, tmp_path):
+@on_gpu
+def test_no_step_makes_the_host_wait_but_for_its_one_copy(gpu, checkpoints, tmp_path):
     engine = load(checkpoints("qwen3"), max_num_batched_tokens=30)
     requests = every_kind_of_request(engine, checkpoints, tmp_path)
     torch.cuda.set_sync_debug_mode("error")  # which lets waiting for an event pass
@@ -120,7 +120,7 @@ def test_no_step_makes_the_host_wait_but_for_its_one_copy(card, checkpoints, tmp
         torch.cuda.set_sync_debug_mode("default")
 
 
-@off_card
+@off_gpu
 def test_weights_stream_to_the_device_and_layers_share_their_rotary_table(
     border, use_backends, checkpoints, monkeypatch
 ):

@@ -52,11 +52,11 @@ class Alternating:
 
 
 @pytest.fixture
-def plain(card, use_backends, checkpoints):
+def plain(gpu, use_backends, checkpoints):
     """One step after another, on the host."""
     use_backends(lambda: ReferenceBackend(torch.device("cpu"), torch.float32))
     engine = load(checkpoints("llama"), device="cpu", speculative_tokens=0, max_num_seqs=32)
-    card(16)
+    gpu(16)
     return engine
 
 
@@ -108,20 +108,20 @@ def test_a_crowd_with_allowances_and_aborts_gets_what_it_would_without_overlap(p
     assert "without overlap" not in caplog.text
 
 
-def test_a_page_is_published_under_the_token_that_was_drawn_even_after_preemption(card, checkpoints, llama):
+def test_a_page_is_published_under_the_token_that_was_drawn_even_after_preemption(gpu, checkpoints, llama):
     engine, prompt = load(checkpoints("llama")), tiny.prompt(15)
     engine.add(greedy_request("a", prompt, 4))
-    scheduler, plan_ahead = engine._scheduler, engine._scheduler.plan_ahead
-    scheduler.plan_ahead = lambda awaited: scheduler.move_to(scheduler.pool) or plan_ahead(awaited)
+    scheduler, schedule_ahead = engine._scheduler, engine._scheduler.schedule_ahead
+    scheduler.schedule_ahead = lambda awaited: scheduler.move_to(scheduler.pool) or schedule_ahead(awaited)
     (first,) = engine.step()
-    del scheduler.plan_ahead
+    del scheduler.schedule_ahead
     engine.abort("a")
     engine.step()
     (output,) = engine.generate([greedy_request("b", longer := (*prompt, *first.token_ids, 9))])
     assert (output.cached_tokens, output.token_ids) == (16, tiny.greedy(llama, longer, 8))
 
 
-def test_an_id_that_is_used_again_gets_nothing_of_the_step_under_way(card, engine, llama):
+def test_an_id_that_is_used_again_gets_nothing_of_the_step_under_way(gpu, engine, llama):
     for name in "a", "b":
         engine.add(greedy_request(name, tiny.prompt(9), 3))
     engine.step()

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from tests.devices import DEVICE
 from tests.gpu.conftest import DTYPES, close, triton_backend
-from tokenloft_kernels import Activation, Lora, NormSpec, Plan, Rotary, Span
+from tokenloft_kernels import Activation, AttentionMetadata, Lora, NormSpec, Rotary, Span
 
 pytestmark = [pytest.mark.usefixtures("poisoned"), pytest.mark.filterwarnings("ignore:overflow encountered in exp")]
 
@@ -69,8 +69,8 @@ def test_activations(backend, activation, definition, gated):
     ("size", "pairs", "interleaved"), [(64, 32, False), (80, 11, True), (128, 20, False), (256, 128, True)]
 )
 def test_rotation_is_a_complex_product_on_the_leading_features(backend, size, pairs, interleaved):
-    plan = Plan(16, 2, 64, 16, DEVICE)
-    plan.fill([Span([0] * 2, 0, [0]), Span([0] * 2, 7, [1])])
+    metadata = AttentionMetadata(16, 2, 64, 16, DEVICE)
+    metadata.fill([Span([0] * 2, 0, [0]), Span([0] * 2, 7, [1])])
     angles, x = random(64, pairs).double() * 3, sliced(backend, 4, 3 * size)
     expected = x.double().view(4, 3, size).clone()
     end = 2 * pairs
@@ -78,7 +78,7 @@ def test_rotation_is_a_complex_product_on_the_leading_features(backend, size, pa
     pair, turn = (expected[..., real], expected[..., imaginary]), angles[[0, 1, 7, 8], None]
     turned = torch.complex(*pair) * torch.complex(turn.cos(), turn.sin())
     expected[..., real], expected[..., imaginary] = turned.real, turned.imag
-    backend.rotate(x, size, Rotary(angles.cos().float(), angles.sin().float(), interleaved), plan)
+    backend.rotate(x, size, Rotary(angles.cos().float(), angles.sin().float(), interleaved), metadata)
     close(x, expected.flatten(1))
     assert margins_are_untouched(x)
 

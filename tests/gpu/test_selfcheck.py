@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from tests.devices import DEVICE, off_card, on_card
+from tests.devices import DEVICE, off_gpu, on_gpu
 from tests.gpu import flash_stand_in
 from tests.gpu.conftest import DTYPES, triton_backend
 from tokenloft_kernels import AttentionSpec, BackendError, create_backend, selfcheck, usable_backends
@@ -26,7 +26,7 @@ def test_a_sound_back_end_passes_quietly(caplog):
     assert (backends[0].graphs, caplog.text) == (True, "")
 
 
-@on_card
+@on_gpu
 @pytest.mark.parametrize("head_size", [64, 80, 128, 256])
 def test_all_that_auto_could_choose_passes_at_full_size(head_size):
     for backend in usable_backends()[:-1]:
@@ -69,7 +69,7 @@ def test_a_wrong_replay_costs_only_the_graphs(monkeypatch, caplog):
     assert (chosen.name, chosen.graphs, "without CUDA graphs" in caplog.text) == ("triton", False, True)
 
 
-@off_card
+@off_gpu
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -90,8 +90,8 @@ def test_triton_on_a_cpu_needs_the_interpreter(monkeypatch):
         create_backend("triton", "cpu")
 
 
-@off_card
-def test_what_auto_takes_on_each_kind_of_card(monkeypatch, caplog):
+@off_gpu
+def test_what_auto_takes_on_each_kind_of_gpu(monkeypatch, caplog):
     def choices(capability, dtype="auto"):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
         backends = usable_backends(dtype=dtype)
@@ -100,7 +100,9 @@ def test_what_auto_takes_on_each_kind_of_card(monkeypatch, caplog):
 
     monkeypatch.setattr("tokenloft_kernels.selection._has_cuda", lambda: True)
     monkeypatch.setattr("tokenloft_kernels.gpu.backend.INTERPRETED", False)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: type("Card", (), {"multi_processor_count": 9}))
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: type("GpuMemory", (), {"multi_processor_count": 9})
+    )
     assert choices((9, 0)) == (["triton", "flash", "reference"], torch.bfloat16)
     assert choices((7, 5)) == (["triton", "reference"], torch.float16)
     flash_stand_in.install(monkeypatch, "package")

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from tokenloft_kernels import AttentionSpec, Plan, Span, create_backend
+from tokenloft_kernels import AttentionMetadata, AttentionSpec, Span, create_backend
 
 
 def attention_in_float64(qkv, spec):
@@ -26,12 +26,12 @@ def attend_in_steps(backend, spec, sequences, chunk):
     for pages in cache:
         pages.fill_(torch.nan)
     longest = max(map(len, sequences))
-    plan = Plan(chunk * len(sequences), len(sequences), longest, backend.page_size, backend.device)
+    metadata = AttentionMetadata(chunk * len(sequences), len(sequences), longest, backend.page_size, backend.device)
     outputs = [[] for _ in sequences]
     for start in range(0, longest, chunk):
         pieces = {index: qkv[start : start + chunk] for index, qkv in enumerate(sequences) if start < len(qkv)}
-        plan.fill([Span([0] * len(piece), start, tables[index]) for index, piece in pieces.items()])
-        out = backend.attend(torch.cat(list(pieces.values())), cache, spec, plan)
+        metadata.fill([Span([0] * len(piece), start, tables[index]) for index, piece in pieces.items()])
+        out = backend.attend(torch.cat(list(pieces.values())), cache, spec, metadata)
         for index, piece in zip(pieces, out.split([len(piece) for piece in pieces.values()]), strict=True):
             outputs[index].append(piece)
     return [torch.cat(pieces) for pieces in outputs]

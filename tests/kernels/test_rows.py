@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tokenloft_kernels import Activation, Lora, NormSpec, Plan, Rotary, Span, create_backend
+from tokenloft_kernels import Activation, AttentionMetadata, Lora, NormSpec, Rotary, Span, create_backend
 
 
 def close(actual, expected, tolerance=2e-5):
@@ -65,15 +65,15 @@ def test_activations(backend, activation, definition, gated):
 
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_rotation_is_a_complex_product_on_the_leading_features(backend, interleaved):
-    plan = Plan(16, 2, 64, backend.page_size, backend.device)
-    plan.fill([Span([0] * 5, 0, [0]), Span([0] * 6, 7, [1])])
+    metadata = AttentionMetadata(16, 2, 64, backend.page_size, backend.device)
+    metadata.fill([Span([0] * 5, 0, [0]), Span([0] * 6, 7, [1])])
     angles, x = torch.rand(64, 11).double() * 6, torch.randn(11, 3 * 30)
     expected = x.double().view(11, 3, 30).clone()
     real, imaginary = (slice(0, 22, 2), slice(1, 22, 2)) if interleaved else (slice(0, 11), slice(11, 22))
     turn = torch.exp(1j * angles[[*range(5), *range(7, 13)], None])
     turned = torch.complex(expected[..., real], expected[..., imaginary]) * turn
     expected[..., real], expected[..., imaginary] = turned.real, turned.imag
-    backend.rotate(x, 30, Rotary(angles.cos().float(), angles.sin().float(), interleaved), plan)
+    backend.rotate(x, 30, Rotary(angles.cos().float(), angles.sin().float(), interleaved), metadata)
     close(x, expected.flatten(1))
 
 
@@ -109,7 +109,7 @@ def test_a_captured_pass_follows_new_inputs_of_any_length(backend):
             x = backend.add(x, backend.activate(backend.linear(x, matrix), Activation.RELU, gated=False))
         return x
 
-    replay = backend.capture(forward, 24, Plan(40, 1, 40, backend.page_size, backend.device))
+    replay = backend.capture(forward, 24, AttentionMetadata(40, 1, 40, backend.page_size, backend.device))
     for rows in 40, 1, 13:
         x = torch.randn(rows, 24)
         expected = x.double()

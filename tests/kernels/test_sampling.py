@@ -16,7 +16,7 @@ def test_cuts_equal_those_of_transformers(backend):
     rows += [(1, 9999, 1e-6, 0), (2, 0, 1, 1)]
     logits = torch.randn(len(rows), 1003) * 3
     logits[:, 7] = -torch.inf
-    weights = backend.weigh(logits.clone(), truncation(*rows))
+    weights = backend.probabilities(logits.clone(), truncation(*rows))
     for row, weight, (temperature, top_k, top_p, min_p) in zip(logits, weights, rows, strict=True):
         scores = row[None].double() / temperature
         for warper in TopKLogitsWarper(top_k or 1003), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p):
@@ -28,15 +28,15 @@ def test_cuts_equal_those_of_transformers(backend):
 def test_greedy_takes_the_first_of_equal_tokens(backend):
     logits = torch.randn(2, 1003)
     logits[0, [1002, 600]], logits[1, 1002] = 9, 9
-    weights = backend.weigh(logits, truncation((0, 0, 1, 0), (0, 5, 0.5, 0.1)))
-    assert backend.draw(weights, np.array([0.99, 0.0])) == [600, 1002]
+    weights = backend.probabilities(logits, truncation((0, 0, 1, 0), (0, 5, 0.5, 0.1)))
+    assert backend.sample(weights, np.array([0.99, 0.0])) == [600, 1002]
 
 
 def test_draws_follow_the_weights_and_skip_zeros(backend):
     weights = torch.zeros(1003)
     weights[[3, 500, 1001]] = torch.tensor([1.0, 2.0, 5.0])
     quantiles = np.array([0, *((np.arange(80) + 0.5) / 80), 1 - 2**-53])
-    tokens = backend.draw(weights.repeat(len(quantiles), 1), quantiles)
+    tokens = backend.sample(weights.repeat(len(quantiles), 1), quantiles)
     assert tokens == [3] * 11 + [500] * 20 + [1001] * 51
 
 
@@ -44,5 +44,5 @@ def test_draws_follow_the_weights_and_skip_zeros(backend):
 def test_a_row_with_no_distribution_is_reported_alone(backend, temperature):
     logits = torch.zeros(4, 50)
     logits[0, 30], logits[1], logits[2, 4], logits[3, 9] = torch.nan, -torch.inf, torch.inf, 99
-    weights = backend.weigh(logits, truncation(*[(temperature, 0, 0.9, 0)] * 4))
-    assert backend.draw(weights, np.full(4, 0.5)) == [-1, -1, -1, 9]
+    weights = backend.probabilities(logits, truncation(*[(temperature, 0, 0.9, 0)] * 4))
+    assert backend.sample(weights, np.full(4, 0.5)) == [-1, -1, -1, 9]

@@ -7,10 +7,12 @@ from itertools import accumulate, groupby
 import torch
 from torch import Tensor, nn
 
-from tokenloft_engine.batch import Batch
-from tokenloft_engine.models.checkpoint import Checkpoint
+from tokenloft_engine.checkpoints.checkpoint import Checkpoint
+from tokenloft_engine.models.batch import ForwardBatch
+from tokenloft_engine.models.capture import capturable
 from tokenloft_engine.models.shape import Shape
-from tokenloft_kernels import Backend, Lora, LoraSlots, Matrix, NormSpec, Plan
+from tokenloft_kernels import AttentionMetadata, Backend, Lora, LoraSlots, Matrix, NormSpec
+from tokenloft_kernels.formats import concatenate
 
 
 class Layer(nn.Module):
@@ -41,16 +43,11 @@ class Linear(Layer):
         transposed: bool = False,
         order: Tensor | None = None,
     ) -> "Linear":
-        def weight(name: str, width: int) -> Tensor:
-            return checkpoint.take(name, inputs, width).T if transposed else checkpoint.take(name, width, inputs)
-
-        def fuse(parts: list[Tensor]) -> Tensor:
-            fused = parts[0] if len(parts) == 1 else torch.cat(parts)
-            return fused if order is None else fused[order]
-
-        weights = fuse([weight(f"{name}.weight", width) for name, width in widths.items()])
-        biases = fuse([checkpoint.take(f"{name}.bias", width) for name, width in widths.items()]) if bias else None
-        return cls(backend, backend.pack(weights, biases), widths, order)
+        weight = concatenate([checkpoint.matrix(name, width, inputs, transposed) for name, width in widths.items()])
+        biases = torch.cat([checkpoint.take(f"{name}.bias", width) for name, width in widths.items()]) if bias else None
+        if order is not None:
+            weight, biases = weight[order], None if biases is None else biases[order]
+        return cls(backend, backend.pack(weight, biases), widths, order)
 
     def reserve(self, slots: int, max_rank: int) -> None:
         """Makes room for adapters."""
@@ -58,6 +55,7 @@ class Linear(Layer):
         held = self.backend.allocate_loras(slots, max_rank, self.matrix.inputs, widths)
         self.loras = dict(zip(self.columns, held, strict=True))
 
+    @capturable
     def forward(self, x: Tensor, slots: Tensor | None) -> Tensor:
         """`slots` is each row's adapter slot, or None if no row has an adapter."""
         out = self.backend.linear(x, self.matrix)
@@ -65,6 +63,7 @@ class Linear(Layer):
             self.add_loras(x, out, slots)
         return out
 
+    @capturable
     def add_loras(self, x: Tensor, out: Tensor, slots: Tensor) -> None:
         if self.loras:
             self.backend.add_loras(x, out, [(self.columns[name], held) for name, held in self.loras.items()], slots)
@@ -91,6 +90,7 @@ class Norm(Layer):
         if self.spec.bias is not None:
             self.spec.bias[slot] = self.spec.bias[0] if bias is None else bias
 
+    @capturable
     def forward(self, x: Tensor, slots: Tensor | None, out: Tensor | None = None) -> Tensor:
         return self.backend.norm(x, self.spec, slots, out)
 
@@ -110,20 +110,20 @@ class TokenEmbedding(Layer):
         self.backend, self.name, self.table, self.scale = backend, name, table, scale
         self.changes: dict[int, EmbeddingChange | None] = {}  # by adapter slot
 
-    def forward(self, batch: Batch) -> Tensor:
-        plan = batch.plan
-        out = self.backend.lookup(self.table, plan.token_ids, plan.tokens)
+    def forward(self, batch: ForwardBatch) -> Tensor:
+        metadata = batch.metadata
+        out = self.backend.lookup(self.table, metadata.token_ids, metadata.tokens)
         if self.scale != 1:
             out *= self.scale
         if batch.adapted and any(self.changes.copy().values()):  # a copy, because the adapters' thread writes to it
-            self._apply_changes(out, plan)
+            self._apply_changes(out, metadata)
         return out
 
-    def _apply_changes(self, out: Tensor, plan: Plan) -> None:
-        for slot, rows in _runs(span.adapter_slot for span in plan.spans for _ in span.token_ids):
+    def _apply_changes(self, out: Tensor, metadata: AttentionMetadata) -> None:
+        for slot, rows in _runs(span.adapter_slot for span in metadata.spans for _ in span.token_ids):
             if (change := self.changes.get(slot)) is None:
                 continue
-            ids = plan.token_ids[rows]
+            ids = metadata.token_ids[rows]
             if change.table:
                 out[rows] = self.backend.lookup(change.table, ids, len(ids)) * self.scale
             if lora := change.lora:
@@ -131,7 +131,7 @@ class TokenEmbedding(Layer):
                 if lora.gain is not None:
                     out[rows] *= lora.gain
         row = 0
-        for span in plan.spans:
+        for span in metadata.spans:
             change = self.changes.get(span.adapter_slot)
             if change and change.virtual_tokens is not None and span.start < len(change.virtual_tokens):
                 virtual = change.virtual_tokens[span.start : span.start + len(span.token_ids)]
@@ -145,7 +145,7 @@ class Head(Layer):
         self.name, self.projection = name, projection
         self.replacements: dict[int, Matrix | None] = {}  # by adapter slot
 
-    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def forward(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         backend, logits = self.projection.backend, self.projection(hidden, None)
         if any(batch.logit_slots) and (slots := batch.slots) is not None:
             for slot, rows in _runs(batch.logit_slots):

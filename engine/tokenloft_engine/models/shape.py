@@ -1,11 +1,17 @@
 """The two statements that make a model family: what its layers are like, and what its weights are called."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 
 from tokenloft_engine.errors import ModelError
 from tokenloft_kernels import Activation, AttentionSpec, Rotary
+
+if TYPE_CHECKING:
+    from tokenloft_engine.models.layers import Layer
+    from tokenloft_engine.models.parts import LayerParts
 
 _ACTIVATIONS = {
     "silu": Activation.SILU,
@@ -28,6 +34,8 @@ def activation_named(name: str) -> Activation:
 class LayerShape:
     attention: AttentionSpec
     rotary: Rotary | None = None
+    mixer: "Callable[[LayerParts], Layer] | None" = None  # builds the part that mixes tokens; by default Attention
+    mlp: "Callable[[LayerParts], Layer] | None" = None  # builds the feed-forward part; by default MLP
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,16 +1,22 @@
 """The model that every family is an instance of."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from tokenloft_engine.batch import Batch
-from tokenloft_engine.models.block import Block, apply_norm
-from tokenloft_engine.models.checkpoint import Checkpoint
+from tokenloft_engine.checkpoints.checkpoint import Checkpoint
+from tokenloft_engine.models import compat  # noqa: F401
+from tokenloft_engine.models.batch import ForwardBatch
+from tokenloft_engine.models.capture import capturable, is_declared
+from tokenloft_engine.models.decoder_layer import DecoderLayer, apply_norm
 from tokenloft_engine.models.layers import Head, Layer, Linear, Norm, TokenEmbedding
+from tokenloft_engine.models.protocol import CacheSpec, Pass
 from tokenloft_engine.models.shape import Names, Shape
-from tokenloft_kernels import Backend, Matrix
+from tokenloft_kernels import Backend, Forward, Matrix
 
 
 class Transformer(Layer):
@@ -60,7 +66,7 @@ class Transformer(Layer):
         self.project_in = projection(names.project_in, width, hidden)
         self.embedding_norm = norm(names.embedding_norm)
         self.layers = nn.ModuleList(
-            Block(checkpoint, backend, shape, names, index) for index in range(len(shape.layers))
+            DecoderLayer(checkpoint, backend, shape, names, index) for index in range(len(shape.layers))
         )
         self.final_norm = norm(names.final_norm if shape.final_norm else None)
         self.project_out = projection(names.project_out, hidden, width)
@@ -69,34 +75,68 @@ class Transformer(Layer):
     def generates(self) -> bool:
         return self.head is not None
 
-    def forward(self, batch: Batch) -> Tensor:
+    @property
+    def causal(self) -> bool:
+        return self.shape.layers[0].attention.causal
+
+    @property
+    def vocab_size(self) -> int:
+        return self.shape.vocab_size
+
+    @property
+    def embedding_size(self) -> int:
+        return self.shape.embedding_size or self.shape.hidden_size
+
+    @property
+    def cache_specs(self) -> Sequence[CacheSpec]:
+        return [layer.attention for layer in self.shape.layers]
+
+    def prepare(self, batch: ForwardBatch) -> Pass:
+        if not is_capturable(self):
+            return Pass(batch, partial(self, batch))
+        batch, backend, width = replace(batch, stock=True), self.backend, self.shape.hidden_size
+        layers = backend.capture(partial(self.run_layers, batch=batch), width, batch.metadata)
+        early_layers: Forward = partial(self.run_early_layers, batch=batch)
+        if self.generates and not backend.graphs:  # graphs hold only decode steps, in which every row is read
+            early_layers = backend.capture(early_layers, width, batch.metadata)
+        return Pass(
+            batch,
+            lambda: layers(self.embed(batch)),
+            lambda rows: self.run_last_layer(early_layers(self.embed(batch)), replace(batch, wanted=rows)),
+        )
+
+    @capturable
+    def forward(self, batch: ForwardBatch) -> Tensor:
         """The last hidden state of each of the step's tokens."""
         return self.run_layers(self.embed(batch), batch)
 
-    def embed(self, batch: Batch) -> Tensor:
+    def embed(self, batch: ForwardBatch) -> Tensor:
         x = self.tokens(batch)
         if self.project_in:
             x = self.project_in(x, batch.slots)
         if self.positions:
-            x = self.backend.add(x, self.backend.lookup(self.positions, batch.plan.positions, len(x)))
+            x = self.backend.add(x, self.backend.lookup(self.positions, batch.metadata.positions, len(x)))
         return x
 
-    def run_layers(self, x: Tensor, batch: Batch) -> Tensor:
+    @capturable
+    def run_layers(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         return self.run_last_layer(self.run_early_layers(x, batch), batch)
 
-    def run_early_layers(self, x: Tensor, batch: Batch) -> Tensor:
+    @capturable
+    def run_early_layers(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         x = apply_norm(self.embedding_norm, x, batch)
         for layer in list(self.layers)[:-1]:
             x = layer(x, batch)
         return x
 
-    def run_last_layer(self, x: Tensor, batch: Batch) -> Tensor:
+    @capturable
+    def run_last_layer(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         """No later layer attends to its outputs, so after its attention it can leave out the rows that nobody reads."""
         x, batch = self.layers[-1](x, batch), batch.picked()
         x = apply_norm(self.final_norm, x, batch)
         return self.project_out(x, batch.slots) if self.project_out else x
 
-    def compute_logits(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def compute_logits(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         """[rows, width] to [rows, vocabulary]. The caller may overwrite the result."""
         assert self.head
         return self.head(hidden, batch)
@@ -114,18 +154,7 @@ class Transformer(Layer):
 
 
 def is_capturable(model: Transformer) -> bool:
-    """Whether `run_layers` may be recorded once and replayed: only if it would run none but this package's code.
-
-    `embed` and `compute_logits` are called at every step in any case, so overriding those costs nothing.
-    """
-
-    def is_stock(module: nn.Module, *methods: str) -> bool:
-        homes = (getattr(getattr(module, name), "__globals__", {}).get("__name__", "") for name in methods)
-        hooked = module._forward_hooks or module._forward_pre_hooks
-        return not hooked and all(home.startswith(f"{__package__}.") for home in homes)
-
-    return is_stock(model, "forward", "run_layers", "run_early_layers", "run_last_layer") and all(
-        is_stock(module, "forward", *(("attend", "feed_forward") if isinstance(module, Block) else ()))
-        for module in model.modules()
-        if type(module) is not nn.ModuleList
+    """Whether `run_layers` may be recorded. `embed` and `compute_logits` run at every step, so they may do anything."""
+    return all(
+        is_declared(each) for each in model.modules() if not isinstance(each, nn.ModuleList | TokenEmbedding | Head)
     )

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tokenloft_engine.sampling.params import SamplingParams
+from tokenloft_engine.sampling_params import SamplingParams
 
 Filter = Callable[[Tensor, float], Tensor]
 

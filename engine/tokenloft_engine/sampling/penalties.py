@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from tokenloft_engine.sampling.params import SamplingParams
+from tokenloft_engine.sampling_params import SamplingParams
 
 _LONGEST_DRY_MATCH = 50  # bounds the work; by then the penalty is overwhelming at any usual base
 

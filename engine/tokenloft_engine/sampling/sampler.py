@@ -7,7 +7,7 @@ import struct
 from typing import TYPE_CHECKING, NamedTuple
 
 from tokenloft_engine.sampling import penalties
-from tokenloft_engine.sequence import Sequence
+from tokenloft_engine.scheduling.sequence import Sequence
 
 if TYPE_CHECKING:
     from tokenloft_engine.sampling.guided import Guide
@@ -22,7 +22,7 @@ class Sampler:
         self._seed = secrets.randbits(64) if self.params.seed is None else self.params.seed
 
     def uniforms(self, ahead: int) -> tuple[float, float]:
-        """Two numbers in [0, 1) that depend only on the seed and the position, so batching cannot change a draw."""
+        """Two numbers in [0, 1) that depend only on the seed and the position, so batching cannot change a sample."""
         place = f"{self._seed}/{self.sequence.request.choice}/{self.sequence.generated + ahead}"
         first, second = struct.unpack("<QQ", hashlib.blake2b(place.encode(), digest_size=16).digest())
         return (first >> 11) / 2**53, (second >> 11) / 2**53

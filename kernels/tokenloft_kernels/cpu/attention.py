@@ -28,10 +28,10 @@ def padded(head_size: int) -> int:
 
 @native
 def store_tokens(
-    share: Share, kv: Pointer, cache_slots: Pointer, keys: Pointer, values: Pointer, kv_heads: int, head_size: int
+    share: Share, kv: Pointer, slot_mapping: Pointer, keys: Pointer, values: Pointer, kv_heads: int, head_size: int
 ) -> None:
     for row in portion(share, share.rows):
-        page, token = divmod(cache_slots[row], PAGE_SIZE)
+        page, token = divmod(slot_mapping[row], PAGE_SIZE)
         for head in range(kv_heads):
             new_key = kv + row * kv.stride + head * head_size
             new_value = new_key + kv_heads * head_size
@@ -52,7 +52,7 @@ def _pages_at(cache: Pointer, pages: Pointer, token: int, end: int) -> tuple[Poi
 
 
 @native
-def _soften(scores: Pointer, count: int, state: Pointer, output: Pointer) -> None:
+def _online_softmax(scores: Pointer, count: int, state: Pointer, output: Pointer) -> None:
     """Turns one query's scores into weights. `state` is its running maximum and total, which `output` follows."""
     best = splat(state[0])
     for at in range(0, count, LANES):
@@ -125,7 +125,7 @@ def attend(
                         scores[row * _CHUNK + at] = -math.inf
                     for at in range(max(0, seen), padded(count)):
                         scores[row * _CHUNK + at] = -math.inf
-                    _soften(scores + row * _CHUNK, count, states + 2 * row, outputs + row * width)
+                    _online_softmax(scores + row * _CHUNK, count, states + 2 * row, outputs + row * width)
                 for at in range(0, count, PAGE_SIZE):
                     for feature in range(0, width, PANEL):
                         panel, ahead = _pages_at(

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -23,19 +22,15 @@ from tokenloft_kernels.backend import (
 )
 from tokenloft_kernels.cpu import attention, elementwise, int8, lora, matmul, sampling
 from tokenloft_kernels.cpu.cores import usable_cores
-from tokenloft_kernels.cpu.memory import BufferPool, HugePages, activations
+from tokenloft_kernels.cpu.memory import HugePages, activations
 from tokenloft_kernels.cpu.program import Argument, Program, call_briefly
-from tokenloft_kernels.plan import Plan
+from tokenloft_kernels.cpu.recording import Recording
+from tokenloft_kernels.formats import Int8Weight, Weight
+from tokenloft_kernels.metadata import AttentionMetadata
 
 _SPREAD, _EACH_ROW, _FEW_ROWS = 0, 1, 8  # rows worth a thread's while: see Program.append
 _NO_WINDOW = 1 << 40
 _BASE_SLOT = torch.zeros(1, dtype=torch.int32).expand(2)  # stride 0: every row reads the same 0
-
-
-@dataclass
-class _Recording:
-    program: Program = field(default_factory=Program)
-    pool: BufferPool = field(default_factory=BufferPool)
 
 
 class CpuBackend(Backend):
@@ -58,11 +53,13 @@ class CpuBackend(Backend):
         self._zeros: dict[int, Tensor] = {}
         self._local = threading.local()
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         if bias is not None:
             bias = torch.nn.functional.pad(bias.float(), (0, matmul.PANEL))
-        if self._quantize:
-            return int8.quantize(weight, bias, self._memory)
+        if self._quantize and isinstance(weight, Tensor):
+            weight = Int8Weight.round(weight)
+        if isinstance(weight, Int8Weight):
+            return int8.pack(weight, bias, self._memory)
         if self._storage in (torch.bfloat16, torch.float16):
             weight = weight.to(self._storage)
         elif weight.dtype not in (torch.bfloat16, torch.float16):
@@ -133,38 +130,40 @@ class CpuBackend(Backend):
         self._call(elementwise.activate, len(x), _EACH_ROW, _checked(x), out, width, activation, gated)
         return out
 
-    def rotate(self, x: Tensor, head_size: int, rotary: Rotary, plan: Plan) -> None:
+    def rotate(self, x: Tensor, head_size: int, rotary: Rotary, metadata: AttentionMetadata) -> None:
         options = x.shape[1], head_size, rotary.cos.shape[1], rotary.interleaved
-        self._call(elementwise.rotate, len(x), _FEW_ROWS, x, plan.positions, rotary.cos, rotary.sin, *options)
+        self._call(elementwise.rotate, len(x), _FEW_ROWS, x, metadata.positions, rotary.cos, rotary.sin, *options)
 
-    def attend(self, qkv: Tensor, cache: KVCache, spec: AttentionSpec, plan: Plan) -> Tensor:
+    def attend(self, qkv: Tensor, cache: KVCache, spec: AttentionSpec, metadata: AttentionMetadata) -> Tensor:
         rows, width = len(qkv), spec.heads * spec.head_size
         qkv, out = _checked(qkv, width + 2 * spec.kv_heads * spec.head_size), self._output(rows, width)
         new = qkv[:, width:]
         self._call(
-            attention.store_tokens, rows, _FEW_ROWS, new, plan.cache_slots, *cache, spec.kv_heads, spec.head_size
+            attention.store_tokens, rows, _FEW_ROWS, new, metadata.slot_mapping, *cache, spec.kv_heads, spec.head_size
         )
-        layout = plan.query_starts, plan.context_lengths, plan.page_table
+        layout = metadata.query_starts, metadata.context_lengths, metadata.page_table
         heads = spec.kv_heads, spec.heads // spec.kv_heads, spec.head_size
         options = float(spec.scale), spec.window or _NO_WINDOW, spec.causal
         self._call(attention.attend, rows, _SPREAD, qkv, *cache, *layout, out, *heads, *options)
         return out
 
-    def weigh(self, logits: Tensor, truncation: Truncation) -> Tensor:
+    def probabilities(self, logits: Tensor, truncation: Truncation) -> Tensor:
         logits = _checked(logits)
-        self._call(sampling.weigh, len(logits), _EACH_ROW, logits, *truncation, logits.shape[1])
+        self._call(sampling.probabilities, len(logits), _EACH_ROW, logits, *truncation, logits.shape[1])
         return logits
 
-    def draw(self, weights: Tensor, uniforms: NDArray[np.float64]) -> list[int]:
+    def sample(self, weights: Tensor, uniforms: NDArray[np.float64]) -> list[int]:
         tokens = np.empty(len(weights), np.int64)
-        self._call(sampling.draw, len(weights), _EACH_ROW, _checked(weights), uniforms, tokens, weights.shape[1])
+        self._call(sampling.sample, len(weights), _EACH_ROW, _checked(weights), uniforms, tokens, weights.shape[1])
         return [int(token) for token in tokens]
 
-    def capture(self, forward: Forward, width: int, plan: Plan) -> Forward:
-        self._local.recording = recording = _Recording()
+    def capture(self, forward: Forward, width: int, metadata: AttentionMetadata) -> Forward:
+        self._local.recording = recording = Recording()
         try:
-            source = self._output(plan.max_tokens, width)
-            inputs, outputs = source.numpy(), forward(source).numpy()
+            source = self._output(metadata.max_tokens, width)
+            with recording:
+                result = forward(source)
+            inputs, outputs = source.numpy(), result.numpy()
         finally:
             self._local.recording = None
 
@@ -176,11 +175,11 @@ class CpuBackend(Backend):
         return replay
 
     def _output(self, rows: int, width: int) -> Tensor:
-        recording: _Recording | None = getattr(self._local, "recording", None)
-        return recording.pool.take(rows, width) if recording else activations(rows, width)
+        recording: Recording | None = getattr(self._local, "recording", None)
+        return recording.buffer(rows, width) if recording else activations(rows, width)
 
     def _call(self, kernel: Callable[..., None], rows: int, rows_per_part: int, *arguments: Argument) -> None:
-        recording: _Recording | None = getattr(self._local, "recording", None)
+        recording: Recording | None = getattr(self._local, "recording", None)
         if recording:
             recording.program.append(kernel, rows_per_part, *arguments)
         elif rows <= rows_per_part:
@@ -191,7 +190,10 @@ class CpuBackend(Backend):
 
     def _no_bias(self, size: int) -> Tensor:
         if size not in self._zeros:
-            self._zeros[size] = torch.zeros(size).expand(2, size)  # stride 0: the same for every adapter slot
+            # Stride 0 makes it the same for every adapter slot. It is made by NumPy, which a recording allows.
+            self._zeros[size] = torch.from_numpy(
+                np.lib.stride_tricks.as_strided(np.zeros(size, "f4"), (2, size), (0, 4))
+            )
         return self._zeros[size]
 
 

@@ -33,11 +33,11 @@ from tokenloft_kernels.cpu.simd import (
     store_rounded,
     where_less,
 )
+from tokenloft_kernels.formats import INT8_GROUP, Int8Weight
 
-GROUP = 64  # a group's sum is at most 64 * 127 * 32767, which fits an int32
+GROUP = INT8_GROUP  # a group's sum is at most 64 * 127 * 32767, which fits an int32
 _PAIRS = GROUP // 2
 _PREFETCH = 2048  # pairs ahead, for one row
-_ROWS_AT_ONCE = 32 * PANEL  # quantized at a time, so that no float32 copy of a whole matrix exists
 
 
 @dataclass(frozen=True)
@@ -54,18 +54,10 @@ class Int8Matrix(Matrix):
         return self.groups * (_PAIRS + 1)
 
 
-def quantize(weight: Tensor, bias: Tensor | None, memory: HugePages) -> Int8Matrix:
-    outputs, inputs = weight.shape
-    count, groups = -(-outputs // PANEL), -(-inputs // GROUP)
-    panels = memory.take((count, groups * _PAIRS, 2, LANES), torch.int16)
-    scales = memory.take((count, groups, 2, LANES), torch.float32)
-    for first in range(0, outputs, _ROWS_AT_ONCE):
-        rows = torch.nn.functional.pad(weight[first : first + _ROWS_AT_ONCE].float(), (0, -inputs % GROUP))
-        scale = (rows.view(-1, groups, GROUP).abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
-        pairs = (rows.view(-1, groups, GROUP) / scale).round().to(torch.int8).flatten(1).view(torch.int16)
-        here = slice(first // PANEL, (first + _ROWS_AT_ONCE) // PANEL)
-        panels[here], scales[here] = matmul.to_panels(pairs), matmul.to_panels(scale[..., 0])
-    return Int8Matrix(panels, bias, outputs, inputs, scales)
+def pack(weight: Int8Weight, bias: Tensor | None, memory: HugePages) -> Int8Matrix:
+    pairs, scales = (matmul.to_panels(each) for each in (weight.values.view(torch.int16), weight.scales))
+    pairs, scales = (memory.take(tuple(each.shape), each.dtype).copy_(each) for each in (pairs, scales))
+    return Int8Matrix(pairs, bias, *weight.shape, scales)
 
 
 @native

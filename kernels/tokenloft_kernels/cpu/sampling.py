@@ -36,7 +36,7 @@ def _highest_floor(weights: Pointer, count: int, wanted: float, by_mass: bool) -
 
 
 @native
-def weigh(
+def probabilities(
     share: Share, logits: Pointer, temperatures: Pointer, top_ks: Pointer, top_ps: Pointer, min_ps: Pointer, count: int
 ) -> None:
     for row in portion(share, share.rows):
@@ -71,7 +71,7 @@ def weigh(
 
 
 @native
-def draw(share: Share, weights: Pointer, uniforms: Pointer, tokens: Pointer, count: int) -> None:
+def sample(share: Share, weights: Pointer, uniforms: Pointer, tokens: Pointer, count: int) -> None:
     for row in portion(share, share.rows):
         weight, tokens[row] = weights + row * weights.stride, -1
         total = _measure(weight, count, 0.0, True)

@@ -1,1 +1,1 @@
-"""The back ends for NVIDIA cards: our own Triton kernels, FlashAttention, and CUDA graphs over either."""
+"""The back ends for NVIDIA GPUs: our own Triton kernels, FlashAttention, and CUDA graphs over either."""

@@ -2,7 +2,7 @@
 
 A program takes one KV head and a tile of queries. The query heads that share that KV head are rows of the same tile,
 so keys and values are read once for all of them. Sequences with several new tokens are tiled along their queries.
-Those with one would leave most of the card idle, so their keys are split between programs, and the parts are merged.
+Those with one would leave most of the GPU idle, so their keys are split between programs, and the parts are merged.
 """
 
 import math
@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloft_kernels.backend import AttentionSpec, KVCache
-from tokenloft_kernels.plan import Plan
+from tokenloft_kernels.metadata import AttentionMetadata
 
 MAX_HEAD_SIZE = 256
 _MAX_SPLITS = 32
@@ -148,28 +148,38 @@ class _Tile(NamedTuple):
     warps: int
 
 
-# By the bytes in a padded head. All fit the 99 KiB of shared memory that the smallest Ampere cards give a program.
+# By the bytes in a padded head. All fit the 99 KiB of shared memory that the smallest Ampere GPUs give a program.
 _PREFILL_TILES = {128: _Tile(128, 64, 8), 256: _Tile(128, 64, 8), 512: _Tile(64, 32, 4)}
 _FLOAT32_TILE = _Tile(16, 16, 4)  # exact float32 products do not use the matrix units, and large tiles spill
 
 
-def attend(queries: Tensor, cache: KVCache, spec: AttentionSpec, plan: Plan, processors: int) -> Tensor:
+def attend(
+    queries: Tensor, cache: KVCache, spec: AttentionSpec, metadata: AttentionMetadata, processors: int
+) -> Tensor:
     """[tokens, heads * head_size] over a cache that already holds this step's keys and values."""
-    sequences = len(queries) if plan.decoding else plan.sequences  # padding counts
+    sequences = len(queries) if metadata.decoding else metadata.sequences  # padding counts
     group, padded_size = spec.heads // spec.kv_heads, max(16, triton.next_power_of_2(spec.head_size))
     tile = _FLOAT32_TILE if queries.dtype == torch.float32 else _PREFILL_TILES[max(128, padded_size * 2)]
     out = queries.new_empty(queries.shape)
 
     def launch(grid: tuple[int, ...], target: Tensor, log_totals: Tensor | None, tile: _Tile) -> None:
-        tensors = queries, *cache, plan.query_starts, plan.context_lengths, plan.page_table, target, log_totals
+        tensors = (
+            queries,
+            *cache,
+            metadata.query_starts,
+            metadata.context_lengths,
+            metadata.page_table,
+            target,
+            log_totals,
+        )
         window = spec.window if spec.window and spec.causal else _NO_WINDOW
-        numbers = queries.stride(0), plan.page_table.stride(0), sequences, window, spec.scale * math.log2(math.e)
-        shape = spec.kv_heads, group, spec.head_size, plan.page_size, spec.causal, padded_size
+        numbers = queries.stride(0), metadata.page_table.stride(0), sequences, window, spec.scale * math.log2(math.e)
+        shape = spec.kv_heads, group, spec.head_size, metadata.page_size, spec.causal, padded_size
         _attend[grid](*tensors, *numbers, *shape, tile.rows, tile.keys, num_warps=tile.warps, num_stages=3)
 
-    if not plan.decoding:
+    if not metadata.decoding:
         launch((len(queries) * group // tile.rows + sequences, spec.kv_heads), out, None, tile)
-    if plan.shortest_span == 1:
+    if metadata.shortest_span == 1:
         # Not from the contexts' lengths, which a graph cannot follow.
         splits = min(_MAX_SPLITS, triton.cdiv(4 * processors, sequences * spec.kv_heads))
         parts = queries.new_empty(sequences, spec.heads, splits, spec.head_size, dtype=torch.float32)
@@ -177,5 +187,5 @@ def attend(queries: Tensor, cache: KVCache, spec: AttentionSpec, plan: Plan, pro
         rows = max(16, triton.next_power_of_2(group))
         launch((sequences, spec.kv_heads, splits), parts, log_totals, _Tile(rows, tile.keys, 4))
         sizes = spec.head_size, padded_size, _MAX_SPLITS
-        _merge[sequences, spec.heads](parts, log_totals, plan.query_starts, out, splits, *sizes)
+        _merge[sequences, spec.heads](parts, log_totals, metadata.query_starts, out, splits, *sizes)
     return out

@@ -18,7 +18,7 @@ from tokenloft_kernels.backend import (
 )
 from tokenloft_kernels.gpu import attention, lora, rows
 from tokenloft_kernels.gpu.graphs import DecodeGraphs
-from tokenloft_kernels.plan import Plan
+from tokenloft_kernels.metadata import AttentionMetadata
 from tokenloft_kernels.reference import ReferenceBackend
 
 INTERPRETED = not isinstance(rows._store, JITFunction)  # Triton reads TRITON_INTERPRET as it defines a kernel
@@ -74,19 +74,21 @@ class TritonBackend(ReferenceBackend):
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         return rows.activate(self._input(x), activation, gated)
 
-    def rotate(self, x: Tensor, head_size: int, rotary: Rotary, plan: Plan) -> None:
-        rows.rotate(self._output(x), head_size, rotary, plan.positions)
+    def rotate(self, x: Tensor, head_size: int, rotary: Rotary, metadata: AttentionMetadata) -> None:
+        rows.rotate(self._output(x), head_size, rotary, metadata.positions)
 
-    def attend(self, qkv: Tensor, cache: KVCache, spec: AttentionSpec, plan: Plan) -> Tensor:
+    def attend(self, qkv: Tensor, cache: KVCache, spec: AttentionSpec, metadata: AttentionMetadata) -> Tensor:
         qkv, width = self._input(qkv, (spec.heads + 2 * spec.kv_heads) * spec.head_size), spec.heads * spec.head_size
-        rows.store(qkv[:, width:], plan.cache_slots, cache)
-        return self._attend_to_cache(qkv[:, :width], cache, spec, plan)
+        rows.store(qkv[:, width:], metadata.slot_mapping, cache)
+        return self._attend_to_cache(qkv[:, :width], cache, spec, metadata)
 
-    def capture(self, forward: Forward, width: int, plan: Plan) -> Forward:
-        return DecodeGraphs(forward, width, plan, self.device, self.dtype) if self.graphs else forward
+    def capture(self, forward: Forward, width: int, metadata: AttentionMetadata) -> Forward:
+        return DecodeGraphs(forward, width, metadata, self.device, self.dtype) if self.graphs else forward
 
-    def _attend_to_cache(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, plan: Plan) -> Tensor:
-        return attention.attend(queries, cache, spec, plan, self.processors)
+    def _attend_to_cache(
+        self, queries: Tensor, cache: KVCache, spec: AttentionSpec, metadata: AttentionMetadata
+    ) -> Tensor:
+        return attention.attend(queries, cache, spec, metadata, self.processors)
 
     def _input(self, x: Tensor, width: int | None = None) -> Tensor:
         return self._output(x if x.dtype == self.dtype and x.stride(-1) == 1 else x.to(self.dtype).contiguous(), width)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokenloft_kernels.backend import AttentionSpec, BackendError, KVCache
 from tokenloft_kernels.gpu.backend import TritonBackend
-from tokenloft_kernels.plan import Plan
+from tokenloft_kernels.metadata import AttentionMetadata
 
 logger = logging.getLogger(__name__)
 PAGE_SIZE = 256  # the least that FlashAttention takes
@@ -31,19 +31,21 @@ class FlashBackend(TritonBackend):
             raise BackendError(f"it takes heads whose size is a multiple of 8, not {spec.head_size}")
         return super().allocate_cache(pages, spec)
 
-    def _attend_to_cache(self, queries: Tensor, cache: KVCache, spec: AttentionSpec, plan: Plan) -> Tensor:
-        sequences = len(queries) if plan.decoding else plan.sequences  # padding counts
-        queries, table = queries.unflatten(1, (spec.heads, spec.head_size)), plan.page_table[:sequences]
-        lengths = plan.context_lengths[:sequences]
-        starts = plan.query_starts[: sequences + 1], plan.context_starts[: sequences + 1]
+    def _attend_to_cache(
+        self, queries: Tensor, cache: KVCache, spec: AttentionSpec, metadata: AttentionMetadata
+    ) -> Tensor:
+        sequences = len(queries) if metadata.decoding else metadata.sequences  # padding counts
+        queries, table = queries.unflatten(1, (spec.heads, spec.head_size)), metadata.page_table[:sequences]
+        lengths = metadata.context_lengths[:sequences]
+        starts = metadata.query_starts[: sequences + 1], metadata.context_starts[: sequences + 1]
         # An upper bound on the keys will do, and unlike the true maximum it holds for every replay of a graph.
-        longest = plan.longest_span, table.shape[1] * self.page_size
+        longest = metadata.longest_span, table.shape[1] * self.page_size
         # FlashAttention counts the keys on each side of a query, without the query's own.
         window = (spec.window - 1, 0) if spec.causal and spec.window else (-1, -1)
 
         if self.package:
             options = {"softmax_scale": spec.scale, "causal": spec.causal, "window_size": window, "block_table": table}
-            if plan.decoding:  # this entry point splits the keys between programs for every model
+            if metadata.decoding:  # this entry point splits the keys between programs for every model
                 out = self.package.flash_attn_with_kvcache(queries[:, None], *cache, cache_seqlens=lengths, **options)
             else:
                 out = self.package.flash_attn_varlen_func(queries, *cache, *starts, *longest, **options)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from tokenloft_kernels.backend import Forward
-from tokenloft_kernels.plan import Plan
+from tokenloft_kernels.metadata import AttentionMetadata
 
 Pass = Callable[[], Tensor]
-_MAX_ROWS = 512  # a larger step takes the card longer to run than the host to launch
+_MAX_ROWS = 512  # a larger step takes the GPU longer to run than the host to launch
 
 
 def bucket_sizes(max_rows: int) -> list[int]:
@@ -47,17 +47,19 @@ def recorder(device: torch.device) -> Callable[[Pass], Pass]:
 class DecodeGraphs:
     """A `Forward` that replays decode steps, and runs any other step in the ordinary way."""
 
-    def __init__(self, forward: Forward, width: int, plan: Plan, device: torch.device, dtype: torch.dtype) -> None:
-        self._forward, self._plan, self._replays = forward, plan, {}
-        plan.buckets = bucket_sizes(min(plan.max_sequences, plan.max_tokens))
-        self._inputs = torch.zeros(plan.buckets[-1], width, device=device, dtype=dtype)
+    def __init__(
+        self, forward: Forward, width: int, metadata: AttentionMetadata, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self._forward, self._metadata, self._replays = forward, metadata, {}
+        metadata.buckets = bucket_sizes(min(metadata.max_sequences, metadata.max_tokens))
+        self._inputs = torch.zeros(metadata.buckets[-1], width, device=device, dtype=dtype)
         record_pass = recorder(device)
-        for rows in reversed(plan.buckets):  # the smaller ones fit into the memory that the largest took
-            plan.fill_with_padding(rows)
+        for rows in reversed(metadata.buckets):  # the smaller ones fit into the memory that the largest took
+            metadata.fill_with_padding(rows)
             self._replays[rows] = record_pass(partial(forward, self._inputs[:rows]))
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._plan.bucket is None:
+        if self._metadata.bucket is None:
             return self._forward(x)
         self._inputs[: len(x)] = x
-        return self._replays[self._plan.bucket]()[: len(x)]
+        return self._replays[self._metadata.bucket]()[: len(x)]

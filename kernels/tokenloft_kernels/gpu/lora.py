@@ -19,7 +19,7 @@ from tokenloft_kernels.transfer import upload
 
 _TILE = 16  # rows, and ranks: the least that tl.dot takes
 _COLUMNS = 256
-_FEW_ROWS = 256  # up to here the card is not full, so each segment and each stretch of inputs gets its own program
+_FEW_ROWS = 256  # up to here the GPU is not full, so each segment and each stretch of inputs gets its own program
 _MAX_SPLITS = 8
 
 

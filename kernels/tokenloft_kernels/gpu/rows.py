@@ -140,7 +140,7 @@ def rotate(x: Tensor, head_size: int, rotary: Rotary, positions: Tensor) -> None
 @triton.jit
 def _store(
     new: tl.tensor,
-    cache_slots: tl.tensor,
+    slot_mapping: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     new_stride: tl.tensor,
@@ -148,7 +148,7 @@ def _store(
     padded_width: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    slot = tl.load(cache_slots + row).to(tl.int64)
+    slot = tl.load(slot_mapping + row).to(tl.int64)
     columns = tl.arange(0, padded_width)
     inside = (columns < width) & (slot >= 0)
     source = new + row * new_stride + columns
@@ -156,11 +156,11 @@ def _store(
     tl.store(values + slot * width + columns, tl.load(source + width, inside), inside)
 
 
-def store(new: Tensor, cache_slots: Tensor, cache: KVCache) -> None:
+def store(new: Tensor, slot_mapping: Tensor, cache: KVCache) -> None:
     """Writes rows of [k | v] to the cache, except those whose slot is negative."""
     width = new.shape[1] // 2
     padded = triton.next_power_of_2(width)
-    _store[(len(new),)](new, cache_slots, *cache, new.stride(0), width, padded, num_warps=_warps(padded))
+    _store[(len(new),)](new, slot_mapping, *cache, new.stride(0), width, padded, num_warps=_warps(padded))
 
 
 def _warps(elements: int) -> int:

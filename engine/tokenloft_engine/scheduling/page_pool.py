@@ -4,11 +4,15 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 
-class BlockPool:
-    """A page is in use (it has references), cached (it has only a hash) or blank. The last two are free."""
+class PagePool:
+    """A page is in use (it has references), cached (it has only a hash) or blank. The last two are free.
+
+    A model with recurrent layers has a second pool, whose pages each hold one sequence's state.
+    """
 
     def __init__(self, pages: int, page_size: int) -> None:
         self.pages, self.page_size = pages, page_size
+        self.untouched = pages  # how many have never been allocated
         self._references = [0] * pages
         self._blank = list(reversed(range(pages)))  # a stack, so that memory already touched is used again first
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -25,6 +29,7 @@ class BlockPool:
     def allocate(self) -> int:
         if self._blank:
             page = self._blank.pop()
+            self.untouched = min(self.untouched, self.pages - 1 - page)
         else:
             page, _ = self._cached.popitem(last=False)
             del self._page_of[self._hash_of.pop(page)]

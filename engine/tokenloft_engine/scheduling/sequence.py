@@ -24,10 +24,12 @@ class Sequence:
         self.computed = 0
         self.pages: list[int] = []
         self.adapter_slot = 0
+        # For recurrent layers: where the state after `computed` tokens is, and where the next step will write one.
+        self.state_slots: tuple[int | None, int | None] = None, None
         self.cached_tokens: int | None = None
         self.arrival = 0
         self.charged = 0  # the furthest it has been computed: doing that again after pre-emption is free
-        self.admitted_at = 0  # its length when it last got a seat
+        self.admitted_at = 0  # its length when it last started running
 
         identity = json.dumps([request.tenant, request.adapter and request.adapter.digest, request.cache_salt])
         self._hashes = [hashlib.sha256(identity.encode()).digest()]

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
-from tokenloft_engine.sequence import Sequence
+from tokenloft_engine.scheduling.sequence import Sequence
 
-LEAD = 64  # how far a counter may get ahead of a waiting tenant's before it has to give up seats
-TIME_SLICE = 32  # tokens that a sequence generates before a lead alone can unseat it, so that turns make progress
+LEAD = 64  # how far a counter may get ahead of a waiting tenant's before it has to give up running sequences
+TIME_SLICE = 32  # tokens that a sequence generates before a lead alone can pre-empt it, so that turns make progress
 
 
 def turn(sequence: Sequence) -> tuple[int, int]:
@@ -62,13 +62,13 @@ class Accounts:
             account.counter = max(account.counter, floor)
         insort(account.waiting, sequence, key=turn)
 
-    def seat(self, sequence: Sequence) -> None:
+    def start_running(self, sequence: Sequence) -> None:
         account = self.of(sequence)
         account.waiting.remove(sequence)
         insort(account.running, sequence, key=turn)
         self._clock = max(self._clock, account.counter)
 
-    def unseat(self, sequence: Sequence) -> None:
+    def stop_running(self, sequence: Sequence) -> None:
         account = self.of(sequence)
         account.running.remove(sequence)
         insort(account.waiting, sequence, key=turn)
@@ -90,17 +90,17 @@ class Accounts:
         richest = max((account for account in self if account.running), key=lambda account: account.standing)
         return next(paused, richest.running[-1])
 
-    def may_unseat(self, claimant: Account) -> Iterator[Sequence]:
+    def preemptible_for(self, claimant: Account) -> Iterator[Sequence]:
         """The running sequences that have to make way for `claimant`, in the order in which they do."""
         yield from (sequence for sequence in self.running if sequence.paused)
-        claimants_seats = (len(claimant.running) + 1) / claimant.weight
+        claimants_share = (len(claimant.running) + 1) / claimant.weight
         for account in sorted(self, key=lambda account: account.standing, reverse=True):
             if account is claimant:
                 continue
-            lead, seats = account.counter - claimant.counter, len(account.running)
+            lead, running = account.counter - claimant.counter, len(account.running)
             for sequence in reversed(account.running):
-                over_share = seats / account.weight > claimants_seats and lead > -LEAD
+                over_share = running / account.weight > claimants_share and lead > -LEAD
                 had_its_turn = lead > LEAD and len(sequence.tokens) - sequence.admitted_at >= TIME_SLICE
                 if not sequence.paused and (over_share or had_its_turn):
-                    seats -= 1
+                    running -= 1
                     yield sequence

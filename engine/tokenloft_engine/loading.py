@@ -3,19 +3,20 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
+from tokenloft_engine.checkpoints.checkpoint import Checkpoint, bytes_on_disk
+from tokenloft_engine.checkpoints.hub import Progress, fetch_model
 from tokenloft_engine.config import EngineConfig
 from tokenloft_engine.errors import ModelError
-from tokenloft_engine.models.checkpoint import Checkpoint, bytes_on_disk
-from tokenloft_engine.models.footprint import require_room
-from tokenloft_engine.models.hub import Progress, fetch_model
+from tokenloft_engine.execution.memory import DeviceMemory, require_room
 from tokenloft_engine.models.pooling import Pooling
+from tokenloft_engine.models.protocol import Model
 from tokenloft_engine.models.registry import ModelRegistry
 from tokenloft_engine.models.transformer import Transformer
 from tokenloft_engine.text.tokenizer import Tokenizer
@@ -25,14 +26,21 @@ from tokenloft_kernels.selfcheck import first_that_passes
 
 @dataclass(frozen=True)
 class LoadedModel:
-    model: Transformer
+    model: Model
     tokenizer: Tokenizer
     pooling: Pooling
     fingerprint: str  # of the weights: what an adapter is tied to
+    generation_defaults: dict[str, Any] = field(
+        default_factory=dict
+    )  # generation_config.json's, as SamplingParams names them
 
 
 def load_model(
-    source: str | Path, config: EngineConfig, backend: Backend | None = None, progress: Progress | None = None
+    source: str | Path,
+    config: EngineConfig,
+    backend: Backend | None = None,
+    progress: Progress | None = None,
+    memory: DeviceMemory | None = None,
 ) -> LoadedModel:
     backends = [backend] if backend else _usable_backends(config)
     folder = fetch_model(source)
@@ -47,7 +55,7 @@ def load_model(
 
     pooling = Pooling.load(folder, causal=model_class.names.head is not None)
     max_length = min(filter(None, [model_class.context_length(model_config), pooling.max_length, config.max_model_len]))
-    require_room(bytes_on_disk(folder), settings, config, backends[0])
+    require_room(bytes_on_disk(folder), settings, config, backends[0], memory)
     backend = backends[0]
     if backend.needs_check:
         with _as_model_error():

@@ -1,4 +1,4 @@
-"""The CPU in a card's place, fast enough for the engine's own tests, which Triton's interpreter is not."""
+"""The CPU in a GPU's place, fast enough for the engine's own tests, which Triton's interpreter is not."""
 
 import weakref
 from types import SimpleNamespace
@@ -12,8 +12,8 @@ from tokenloft_kernels.gpu.graphs import DecodeGraphs
 from tokenloft_kernels.reference import ReferenceBackend
 
 
-class PretendCard(ReferenceBackend):
-    """Gets packed copies, overlap, sampling on tensors and padded replays. Those read only the plan's tensors."""
+class PretendGpu(ReferenceBackend):
+    """Gets packed copies, overlap, sampling on tensors and padded replays. Those read only the metadata's tensors."""
 
     graphs = True
 
@@ -24,25 +24,27 @@ class PretendCard(ReferenceBackend):
         """With a spare page at the end, for the slot -1."""
         return KVCache(*(each.fill_(torch.nan) for each in super().allocate_cache(pages + 1, spec)))
 
-    def capture(self, forward, width, plan):
-        return DecodeGraphs(forward, width, plan, self.device, self.dtype) if self.graphs else forward
+    def capture(self, forward, width, metadata):
+        return DecodeGraphs(forward, width, metadata, self.device, self.dtype) if self.graphs else forward
 
     def add_lora(self, x, out, held, slots):
         slots = slots[: len(x)]
         change = held.up[slots] @ (held.down[slots] @ x[:, :, None])
         out.copy_((out + change[:, :, 0]) * held.gain[slots] + held.shift[slots])
 
-    def attend(self, qkv, cache, spec, plan):
-        if not plan.bucket:
-            return super().attend(qkv, cache, spec, plan)
+    def attend(self, qkv, cache, spec, metadata):
+        if not metadata.bucket:
+            return super().attend(qkv, cache, spec, metadata)
         rows, group = len(qkv), spec.heads // spec.kv_heads
         query, *new = qkv.view(rows, -1, spec.head_size).split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
-        places = torch.arange(plan.page_table.shape[1] * self.page_size)
-        behind = plan.context_lengths[:rows, None] - 1 - places
+        places = torch.arange(metadata.page_table.shape[1] * self.page_size)
+        behind = metadata.context_lengths[:rows, None] - 1 - places
         visible = (behind >= 0) & (behind < (spec.window or len(places)))
-        slots = (plan.page_table[:rows, places // self.page_size] * self.page_size + places % self.page_size) * visible
+        slots = (
+            metadata.page_table[:rows, places // self.page_size] * self.page_size + places % self.page_size
+        ) * visible
         for pages, each in zip(cache, new, strict=True):
-            pages.flatten(0, 1)[plan.cache_slots[:rows]] = each
+            pages.flatten(0, 1)[metadata.slot_mapping[:rows]] = each
         keys, values = (pages.flatten(0, 1)[slots].where(visible[:, :, None, None], 0) for pages in cache)
         scores = torch.einsum("rhgd,rkhd->rhgk", query.unflatten(1, (-1, group)), keys) * spec.scale
         weights = scores.masked_fill(~visible[:, None, None], -torch.inf).softmax(-1)
@@ -50,7 +52,7 @@ class PretendCard(ReferenceBackend):
 
 
 class PretendMemory(TorchDispatchMode):
-    """Counts the tensors that this thread makes, and answers for torch.cuda as a card of `total` bytes would."""
+    """Counts the tensors that this thread makes, and answers for torch.cuda as a GPU of `total` bytes would."""
 
     def __init__(self, total):
         super().__init__()

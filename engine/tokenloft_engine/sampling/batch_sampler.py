@@ -12,11 +12,11 @@ from tokenloft_engine.sampling.sampler import Row
 from tokenloft_kernels import Backend, Download, Truncation, Upload, sampling
 
 NO_TOKEN = -1
-Drawn = tuple[int, TokenLogprob | None]
+Sampled = tuple[int, TokenLogprob | None]
 _COLDEST = 1e-5  # below this, dividing by the temperature overflows and the result is greedy anyway
 
 
-class Draw:
+class BatchSampler:
     """In three stages, so that a device never waits for the host: made before the upload, `launch`, and `read`."""
 
     tokens: Tensor  # [rows] int32 on the device, after `launch`
@@ -42,7 +42,7 @@ class Draw:
         self._scores: Scores | None = None
 
     def launch(self, logits: Tensor, download: Download) -> None:
-        """On a back end that queues its work, leaves `logits` as they are, so that a draw can be tried again."""
+        """On a back end that queues its work, leaves `logits` as they are, so that sampling can be tried again."""
         raw = logits[self._scored_rows()] if self._scored_rows else None
         if self._backend.queues_work or logits.dtype != torch.float32:
             logits = logits.to(torch.float32, copy=True)
@@ -58,21 +58,21 @@ class Draw:
             tokens = self.tokens[self._scored_rows()].clamp_(min=0)
             self._scores = Scores(raw, tokens, list(self._alternatives.values()), download)
 
-    def read(self) -> list[Drawn]:
+    def read(self) -> list[Sampled]:
         """Each row's token, or NO_TOKEN if none is possible, with its logprob if asked for."""
         scores = dict(zip(self._alternatives, self._scores.read(), strict=True)) if self._scores else {}
         return [(token, scores.get(row)) for row, token in enumerate(self._tokens().tolist())]
 
     def _choose_on_host(self, logits: Tensor) -> Tensor:
-        weights = self._filter(self._backend.weigh(logits, self._truncation))
-        return torch.from_numpy(np.array(self._backend.draw(weights, self._quantiles), np.int32))
+        weights = self._filter(self._backend.probabilities(logits, self._truncation))
+        return torch.from_numpy(np.array(self._backend.sample(weights, self._quantiles), np.int32))
 
     def _choose_on_device(self, logits: Tensor) -> Tensor:
         if not (self._truncation.temperature.any() or self._dynamic):  # no filter removes the only token
             return sampling.choose_best(logits).int()
         *settings, quantiles = (ticket() for ticket in self._settings)
-        weights = sampling.weigh(logits, *settings, ranks=sampling.needs_ranking(self._truncation))
-        return sampling.draw(self._filter(weights), quantiles).int()
+        weights = sampling.probabilities(logits, *settings, ranks=sampling.needs_ranking(self._truncation))
+        return sampling.sample(self._filter(weights), quantiles).int()
 
     def _filter(self, weights: Tensor) -> Tensor:
         for row, keeps, setting in self._filters:

@@ -7,7 +7,7 @@ far as they equal those samples, so the output is the same with or without them,
 import math
 from itertools import cycle, islice
 
-from tokenloft_engine.sequence import Sequence
+from tokenloft_engine.scheduling.sequence import Sequence
 
 _MATCH_LENGTHS = (6, 3, 2)
 _LEARNING_RATE = 0.2

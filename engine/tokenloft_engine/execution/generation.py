@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from tokenloft_engine.execution.speculation import Drafter
 from tokenloft_engine.request import Delta, FinishReason, TokenLogprob
 from tokenloft_engine.sampling.sampler import Sampler
-from tokenloft_engine.sequence import Sequence
-from tokenloft_engine.speculation import Drafter
+from tokenloft_engine.scheduling.sequence import Sequence
 from tokenloft_engine.text.detokenizer import Detokenizer, locate_tokens
 from tokenloft_engine.text.stops import Scanner
 from tokenloft_engine.text.tokenizer import Tokenizer

@@ -12,8 +12,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from tokenloft_engine.checkpoints.hub import Progress
 from tokenloft_engine.errors import ModelError
-from tokenloft_engine.models.hub import Progress
+from tokenloft_kernels import Weight
 
 _FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
@@ -38,6 +39,11 @@ class Checkpoint:
         if self._progress:
             self._progress(min(self._bytes_taken, self._bytes), self._bytes)
         return tensor
+
+    def matrix(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Weight:
+        """A linear layer's weight, in the format in which it is stored. `transposed`: stored [inputs, outputs]."""
+        name = f"{module}.weight"
+        return self.take(name, inputs, outputs).T if transposed else self.take(name, outputs, inputs)
 
     def peek(self, name: str, *shape: int) -> Tensor:
         if name not in self:

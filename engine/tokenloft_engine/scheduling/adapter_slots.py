@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from tokenloft_engine.request import Adapter
-from tokenloft_engine.sequence import Sequence
+from tokenloft_engine.scheduling.sequence import Sequence
 
 Fill = Callable[[int, Adapter | None], Future[None]]
 
@@ -18,7 +18,7 @@ class _Slot:
     retired: bool = False
 
 
-class SlotTable:
+class AdapterSlots:
     """A running sequence pins its adapter's slot. The slot that has been unpinned longest is the one to reuse.
 
     `fill` replaces a slot's whole contents in the background, in the order of the calls.

@@ -1,4 +1,4 @@
-"""A card's memory, shared by the models of this process.
+"""A GPU's memory, shared by the models of this process.
 
 Weights, adapter slots and graphs take what they need, and the largest step's memory is kept free. The rest, up to
 `gpu_memory_utilization`, is divided evenly between the KV caches, and divided again when a model comes or goes.
@@ -14,11 +14,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from tokenloft_engine.capacity import useful_pages
 from tokenloft_engine.config import EngineConfig
 from tokenloft_engine.errors import ModelError, OutOfRoomError
-from tokenloft_engine.runner import Runner
-from tokenloft_engine.step import Work
+from tokenloft_engine.execution.host_memory import useful_pages
+from tokenloft_engine.execution.runner import ModelRunner
 
 Result = TypeVar("Result")
 _STEP_MARGIN = 1.5  # for the logits of the step before, and for gaps between torch's blocks
@@ -34,11 +33,11 @@ class _Claim(NamedTuple):
     step_bytes: int
 
 
-class Card:
+class GpuMemory:
     def __init__(self) -> None:
         self.lock = threading.RLock()  # held during a step, and while memory is measured or a cache is replaced
         self._loading = threading.RLock()
-        self._claims: WeakKeyDictionary[Runner, _Claim] = WeakKeyDictionary()
+        self._claims: WeakKeyDictionary[ModelRunner, _Claim] = WeakKeyDictionary()
         self._utilization = 1.0
 
     def load(self, load: Callable[[], Result]) -> Result:
@@ -50,7 +49,7 @@ class Card:
                 failure = _without_frames(error)
             self.reclaim()
         if isinstance(failure, torch.OutOfMemoryError):
-            raise OutOfRoomError(f"The card ran out of memory while the model loaded. {_ADVICE}")
+            raise OutOfRoomError(f"The GPU ran out of memory while the model loaded. {_ADVICE}")
         raise failure
 
     def make_room(self, weight_bytes: int, config: EngineConfig) -> None:
@@ -62,11 +61,12 @@ class Card:
                 raise _no_room("its weights need", weight_bytes, spare)
             self._divide(weight_bytes)
 
-    def admit(self, runner: Runner, heaviest: Work, page_bytes: int, config: EngineConfig) -> None:
-        """Measures a step of a runner that has a token cache, and then gives it a real one."""
+    def admit(self, runner: ModelRunner, heaviest_step: Callable[[], object], config: EngineConfig) -> None:
+        """Measures a step on a cache of one page, and then gives the runner its share of what is left."""
         with self.lock:
             self._utilization = config.gpu_memory_utilization
-            step_bytes = _measure(lambda: runner.run(heaviest))
+            runner.allocate(1)
+            step_bytes, page_bytes = _measure(heaviest_step), runner.page_bytes
             pool, context = runner.pool, runner.model.max_length
             most = useful_pages(config, context, pool.page_size)
             wanted = most if config.kv_cache_tokens else pool.pages_for(context)
@@ -96,12 +96,12 @@ class Card:
         held = sum(runner.pool.pages * claim.page_bytes for runner, claim in self._claims.items())
         return unused + held - max((claim.step_bytes for claim in self._claims.values()), default=0)
 
-    def _divide(self, newcomers_weights: int | None = None) -> None:
+    def _divide(self, incoming_weights: int | None = None) -> None:
         claims = list(self._claims.items())
         bounds: list[tuple[float, float]] = [(c.least * c.page_bytes, c.most * c.page_bytes) for _, c in claims]
-        if newcomers_weights is not None:
+        if incoming_weights is not None:
             bounds.append((0, math.inf))
-        shares = even_shares(self._for_caches() - (newcomers_weights or 0), bounds)
+        shares = even_shares(self._for_caches() - (incoming_weights or 0), bounds)
         changes = [
             (runner, claim, share // claim.page_bytes) for (runner, claim), share in zip(claims, shares, strict=False)
         ]
@@ -132,7 +132,7 @@ def _measure(step: Callable[[], object]) -> int:
     return int((torch.cuda.max_memory_allocated() - before) * _STEP_MARGIN)
 
 
-def _resize(runner: Runner, pages: int, least: int) -> None:
+def _resize(runner: ModelRunner, pages: int, least: int) -> None:
     torch.cuda.synchronize()  # a pass may still be reading the old cache, from a graph
     while True:
         runner.release()
@@ -147,7 +147,7 @@ def _resize(runner: Runner, pages: int, least: int) -> None:
 
 
 def _without_frames(error: Exception) -> Exception:
-    """They hold the weights that did arrive. Their text is kept, unless the message says it all."""
+    """Drops the traceback, whose frames hold the weights loaded so far. An unexpected error keeps it as text."""
     if not isinstance(error, ModelError):
         error.add_note("".join(traceback.format_exception(error)))
     error.__context__ = error.__cause__ = None
@@ -156,22 +156,7 @@ def _without_frames(error: Exception) -> Exception:
 
 def _no_room(what: str, needed: int, spare: int) -> OutOfRoomError:
     sizes = f"{what} {needed / 2**30:.2f} GiB, and {max(0, spare) / 2**30:.2f} GiB can be had"
-    return OutOfRoomError(f"The model would not fit on the card: {sizes}. {_ADVICE}")
-
-
-_CARD = Card()
-
-
-def card_of(device: torch.device) -> Card | None:
-    return _CARD if device.type == "cuda" else None
-
-
-def reclaim() -> None:
-    """Call it after dropping an engine: frees its memory, which on a card goes to the other models' caches."""
-    if torch.cuda.is_initialized():
-        _CARD.reclaim()
-    else:
-        gc.collect()
+    return OutOfRoomError(f"The model would not fit on the GPU: {sizes}. {_ADVICE}")
 
 
 def check_device(device: torch.device) -> None:

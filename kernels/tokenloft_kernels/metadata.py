@@ -1,4 +1,4 @@
-"""What one step computes, written into buffers whose addresses never change."""
+"""A step's tokens and attention metadata, written into buffers whose addresses never change."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -17,9 +17,11 @@ class Span(NamedTuple):
     start: int  # the position of token_ids[0]
     pages: Sequence[int]
     adapter_slot: int = 0  # 0 is the base model
+    state: int | None = None  # for recurrent layers: the slot with the state before these tokens, if any came before
+    next_state: int | None = None  # and the slot for the state after them
 
 
-class Plan:
+class AttentionMetadata:
     """Filled once a step and read by every layer. A captured forward pass keeps pointing at these tensors.
 
     Tokens are packed with no padding: sequence s owns rows query_starts[s] to query_starts[s + 1]. Only the first
@@ -48,7 +50,7 @@ class Plan:
         (
             self.token_ids,
             self.positions,
-            self.cache_slots,  # page * page_size + offset: where each token's key and value go
+            self.slot_mapping,  # page * page_size + offset: where each token's key and value go
             self.adapter_slots,
             self.query_starts,
             self.context_lengths,  # including this step's tokens
@@ -63,9 +65,9 @@ class Plan:
         return self.longest_span == 1
 
     def fill(self, spans: Sequence[Span], upload: Upload | None = None) -> None:
-        """Adds the plan to `upload` and sends that, so that a step needs only one copy."""
+        """Adds the metadata to `upload` and sends that, so that a step needs only one copy."""
         # NumPy, because each torch call would hand the GIL to the event loop and wait to get it back.
-        token_ids, positions, cache_slots, adapter_slots, query_starts, context_lengths, _, page_table = self._arrays
+        token_ids, positions, slot_mapping, adapter_slots, query_starts, context_lengths, _, page_table = self._arrays
         sizes = [len(span.token_ids) for span in spans]
         counts, self.shortest_span, self.longest_span = np.array(sizes), min(sizes), max(sizes)
         self.spans, self.sequences, self.tokens = spans, len(spans), sum(sizes)
@@ -79,7 +81,7 @@ class Plan:
         token_ids[rows] = [token for span in spans for token in span.token_ids]
         positions[rows] = np.arange(self.tokens) + context_lengths[owner] - query_starts[owner + 1]
         page, offset = np.divmod(positions[rows], self.page_size)
-        cache_slots[rows] = page_table[owner, page] * self.page_size + offset
+        slot_mapping[rows] = page_table[owner, page] * self.page_size + offset
         adapter_slots[rows] = np.array([span.adapter_slot for span in spans])[owner]
         self.bucket = next((size for size in self.buckets if size >= self.tokens), None) if self.decoding else None
         self._finish(upload)
@@ -91,11 +93,11 @@ class Plan:
         self._finish(None)
 
     def _finish(self, upload: Upload | None) -> None:
-        _, positions, cache_slots, adapter_slots, query_starts, lengths, context_starts, page_table = self._arrays
+        _, positions, slot_mapping, adapter_slots, query_starts, lengths, context_starts, page_table = self._arrays
         sequences = self.bucket or self.sequences
         if self.bucket:
             spare = slice(self.sequences, self.bucket)
-            positions[spare], cache_slots[spare], adapter_slots[spare], lengths[spare] = 0, -1, 0, 1
+            positions[spare], slot_mapping[spare], adapter_slots[spare], lengths[spare] = 0, -1, 0, 1
             page_table[spare, 0] = 0  # an older entry may lie outside a cache that has shrunk since
             query_starts[: sequences + 1] = np.arange(sequences + 1)
         context_starts[1 : sequences + 1] = lengths[:sequences].cumsum()

@@ -1,0 +1,1 @@
+"""Finding a checkpoint in a folder or on the hub, and reading its tensors."""

@@ -1,0 +1,80 @@
+"""Takes scheduled chunks through the model and the sampler, and gives each request its results."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from tokenloft_engine.execution.runner import ModelRunner, Staged
+from tokenloft_engine.execution.step import ScheduledChunks, Step
+from tokenloft_engine.models.pooling import Pooling
+from tokenloft_engine.sampling.batch_sampler import BatchSampler
+from tokenloft_engine.scheduling.sequence import Sequence
+from tokenloft_kernels import Download, Upload
+
+
+class Executor:
+    """Each of `run`, `start` and `finish` makes at most one copy to the device and one back.
+
+    All are fastest when chunks with the same adapter are adjacent.
+    """
+
+    def __init__(self, runner: ModelRunner, pooling: Pooling) -> None:
+        self.runner, self.pooling = runner, pooling
+        self._device = runner.model.backend.device
+
+    def run(self, work: ScheduledChunks) -> Step:
+        """A whole step."""
+        upload, step = Upload(self._device), Step(work, Download(self._device), {})
+        sampler = self._sampler_for(step, upload)
+        self._forward(step, self.runner.stage(step.inputs, upload))
+        self._sample(step, sampler)
+        self._collect(step, sampler)
+        return step
+
+    def start(self, work: ScheduledChunks) -> Step:
+        """Queues a step as far as its logits."""
+        step = Step(work, Download(self._device), {})
+        self._forward(step, self.runner.stage(step.inputs, Upload(self._device)))
+        return step
+
+    def finish(self, step: Step, work: ScheduledChunks, awaited: Mapping[Sequence, int]) -> Step | None:
+        """Samples a step that was started, and starts the next on its tokens before they reach the host."""
+        upload = Upload(self._device)
+        sampler = self._sampler_for(step, upload)
+        following = Step(work, Download(self._device), awaited) if work else None
+        if following:
+            staged = self.runner.stage(following.inputs, upload)
+            self._sample(step, sampler)
+            self._forward(following, staged, sampler.tokens if sampler else None)
+        else:
+            upload.send()
+            self._sample(step, sampler)
+        self._collect(step, sampler)
+        return following
+
+    def _forward(self, step: Step, staged: Staged, last_tokens: Tensor | None = None) -> None:
+        step.logits, scores, hidden = self.runner.forward(staged, step.download, last_tokens)
+        for entry in step.entries if scores or hidden is not None else ():
+            if entry.scoring is not None:
+                entry.scores = scores[entry.scoring]
+            elif hidden is not None and entry.generation.request.embed:
+                _, start, end, _ = entry.chunk
+                own = hidden[entry.first_row : entry.first_row + end - start]
+                entry.pooled = self.pooling.accumulate(entry.generation.pooled, own, start)
+                if entry.is_last:
+                    entry.embedding = step.download.add(entry.pooled)
+
+    def _sampler_for(self, step: Step, upload: Upload) -> BatchSampler | None:
+        model = self.runner.model
+        return BatchSampler(model.backend, step.rows, model.vocab_size, upload) if step.rows else None
+
+    def _sample(self, step: Step, sampler: BatchSampler | None) -> None:
+        if sampler and step.logits is not None:
+            sampler.launch(step.logits, step.download)
+        step.download.send()
+
+    def _collect(self, step: Step, sampler: BatchSampler | None) -> None:
+        step.download.wait()
+        sampled = sampler.read() if sampler else []
+        for entry in step.entries:
+            entry.sampled = sampled[entry.logit_rows]

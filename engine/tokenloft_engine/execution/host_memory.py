@@ -1,0 +1,86 @@
+"""The host's memory, shared by the models that run on the CPU."""
+
+import gc
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TypeVar
+from weakref import WeakSet
+
+import psutil
+
+from tokenloft_engine.config import EngineConfig
+from tokenloft_engine.errors import OutOfRoomError
+from tokenloft_engine.execution.runner import ModelRunner
+
+Result = TypeVar("Result")
+
+_CGROUP_FILES = [  # (limit, use, the line of memory.stat for file pages that can be dropped), in cgroup v2 and v1
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_inactive_file"),
+]
+
+
+def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Bytes of host memory that this process can still take, within its container's limit."""
+    free: int = psutil.virtual_memory().available
+    for limit, use, droppable in _CGROUP_FILES:
+        try:
+            stats = dict(line.split() for line in (cgroup / use).with_name("memory.stat").read_text().splitlines())
+            used = int((cgroup / use).read_text()) - int(stats.get(droppable, 0))
+            free = min(free, int((cgroup / limit).read_text()) - used)
+        except (OSError, ValueError):  # no such version, or "max"
+            continue
+    return free
+
+
+def useful_pages(config: EngineConfig, max_length: int, page_size: int) -> int:
+    """As many as were asked for, or else enough for a whole context for every running sequence."""
+    if config.kv_cache_tokens:
+        return -(-config.kv_cache_tokens // page_size)
+    return config.max_num_seqs * -(-max_length // page_size)
+
+
+class HostMemory:
+    """A cache takes memory only as its pages are first written, so the system still counts the rest as free.
+
+    That rest is promised to its model, and a later model may not count on it.
+    """
+
+    lock = nullcontext()  # a cache is never replaced, so steps need not take turns with loads
+
+    def __init__(self, free: Callable[[], int] = free_memory) -> None:
+        self._free, self._loading = free, threading.RLock()
+        self._runners: WeakSet[ModelRunner] = WeakSet()
+
+    def load(self, load: Callable[[], Result]) -> Result:
+        with self._loading:
+            return load()
+
+    def make_room(self, weight_bytes: int, config: EngineConfig) -> None:
+        if weight_bytes > (available := self._available()):
+            raise OutOfRoomError(f"The model would not fit in memory: it needs about {_sizes(weight_bytes, available)}")
+
+    def admit(self, runner: ModelRunner, heaviest_step: Callable[[], object], config: EngineConfig) -> None:
+        available = self._available() - runner.state_bytes
+        pages = useful_pages(config, runner.model.max_length, runner.model.backend.page_size)
+        if config.kv_cache_tokens is None:
+            pages = max(1, min(int(available * config.kv_memory_fraction) // runner.page_bytes, pages))
+        elif pages * runner.page_bytes > available:
+            sizes = _sizes(pages * runner.page_bytes, available)
+            raise OutOfRoomError(f"A KV cache of {config.kv_cache_tokens} tokens needs {sizes}")
+        runner.allocate(pages)
+        self._runners.add(runner)
+
+    def reclaim(self) -> None:
+        gc.collect()
+
+    def _available(self) -> int:
+        return self._free() - sum(runner.untouched_bytes for runner in self._runners)
+
+
+def _sizes(needed: int, available: int) -> str:
+    return (
+        f"{needed / 2**30:.1f} GiB, and {max(0, available) / 2**30:.1f} GiB are free beside the other models' caches."
+    )

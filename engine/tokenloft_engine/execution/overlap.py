@@ -1,0 +1,102 @@
+"""Keeps a GPU busy while the host works.
+
+Between two calls of `step`, the GPU is running the model and the host knows every token that has been sampled. So the
+host can work out penalties, grammar masks and seeds for that pass exactly, and schedule the next one with one unknown
+token for each sequence. One copy takes both to the GPU, which samples, copies the tokens to the host, and feeds them to
+the next pass without waiting. Limits and allowances are counted ahead. Only a stop is seen a pass late, which wastes
+one row.
+"""
+
+import logging
+
+from tokenloft_engine.execution.generation import Generation
+from tokenloft_engine.execution.step import ScheduledChunks, Step
+from tokenloft_engine.execution.stepper import Stepper
+
+logger = logging.getLogger(__name__)
+_WORTH_A_WAIT = 0.4  # the chance that a guess needs, since the GPU idles while the host checks guesses
+
+
+class OverlappedStepper(Stepper):
+    """Whatever goes wrong is tried again without overlap, where the requests at fault are found."""
+
+    _under_way: Step | None = None
+
+    def _take_step(self) -> None:
+        step, self._under_way = self._under_way, None
+        if not (step and self._is_wanted(step)) and not (step := self._start()):
+            return
+        awaited = {
+            entry.chunk.sequence: entry.logit_rows.start
+            for entry in step.entries
+            if entry.logit_rows.stop
+            and self._is_open(entry.generation)
+            and entry.chunk.sequence.generated + 1 < entry.chunk.sequence.max_tokens
+        }
+        work = [] if self._guessing_pays(step) else self._work(self._scheduler.schedule_ahead(awaited))
+        try:
+            following, failed = self._executor.finish(step, work, awaited), False
+        except Exception as error:
+            _note(error)
+            following, failed = None, True
+        if failed:
+            self._recover(step, work)
+            return
+        for entry in step.entries:
+            if self._is_open(entry.generation):
+                self._deliver(entry)
+        if following and self._is_wanted(following):
+            self._put_under_way(following)
+
+    def _start(self) -> Step | None:
+        """None if there is nothing to do, or if it had to be done at once."""
+        if not (work := self._work(self._scheduler.schedule())):
+            return None
+        work, step = self._speculate(work), None
+        if not any(chunk.draft for chunk, _ in work):  # or else where the next step starts is not known
+            try:
+                step = self._executor.start(work)
+            except Exception as error:
+                _note(error)
+        if step is None:
+            self._compute(work)
+        for entry in step.entries if step else ():
+            self._advance(entry)
+        return step
+
+    def _put_under_way(self, step: Step) -> None:
+        """After the tokens that it runs on have arrived, because a page is published under its tokens' hash."""
+        self._under_way = step
+        for entry in step.entries:
+            if self._is_open(entry.generation):
+                self._advance(entry)
+
+    def _recover(self, step: Step, work: ScheduledChunks) -> None:
+        for entry in step.entries:
+            if not self._is_open(entry.generation):
+                continue
+            try:
+                self._executor.finish(step.only(entry), [], {})
+            except Exception as error:
+                self._fail(entry.generation, error)
+            else:
+                self._deliver(entry)
+        if work := [(chunk, generation) for chunk, generation in work if self._is_open(generation)]:
+            self._compute(work)
+
+    def _guessing_pays(self, step: Step) -> bool:
+        """A draft needs the newest token, so the next step has to wait for it."""
+        most = self._room_to_guess(step.inputs.tokens, len(step.entries))
+        drafters = (entry.generation.drafter for entry in step.entries if most and self._is_open(entry.generation))
+        confident = [bool(drafter and drafter.propose(most, _WORTH_A_WAIT)) for drafter in drafters]
+        return 2 * sum(confident) > len(confident)
+
+    def _is_wanted(self, step: Step) -> bool:
+        return any(self._is_open(entry.generation) for entry in step.entries)
+
+    def _is_open(self, generation: Generation) -> bool:
+        return self.generations.get(generation.request.id) is generation  # an id may have been used again
+
+
+def _note(error: Exception) -> None:
+    logger.warning("A step failed (%s), and is tried again without overlap.", type(error).__name__)

@@ -1,0 +1,139 @@
+"""Runs a model on a step's inputs. It owns the caches, and knows nothing of requests."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenloft_engine.execution.inputs import Scoring, StepInputs
+from tokenloft_engine.models.batch import Cache, ForwardBatch
+from tokenloft_engine.models.protocol import CacheSpec, Model, Pass, StateSpec
+from tokenloft_engine.sampling.logprobs import Scores
+from tokenloft_engine.scheduling.page_pool import PagePool
+from tokenloft_kernels import AttentionMetadata, AttentionSpec, Download, Span, Ticket, Upload
+
+_SCORED_AT_ONCE = 64  # rows of prompt logits in memory at a time
+_WORTH_SKIPPING = 16  # unread rows; for fewer, leaving the recorded pass for the last layer costs more than it saves
+
+
+class Staged(NamedTuple):
+    """A step's inputs, with the arrays among them that are on their way to the device."""
+
+    inputs: StepInputs
+    sampled_rows: Ticket | None  # None stands for all rows
+    next_tokens: list[Ticket]
+    carried: Ticket | None
+
+
+class Outputs(NamedTuple):
+    logits: Tensor | None  # [sampled rows, vocabulary]
+    scores: list[list[Scores]]  # for each of the inputs' scorings
+    hidden: Tensor | None  # [tokens, width], if the inputs pool
+
+
+def state_bytes(model: Model) -> int:
+    """What the recurrent layers keep for one sequence."""
+    return sum(spec.nbytes for spec in model.cache_specs if isinstance(spec, StateSpec))
+
+
+class ModelRunner:
+    """A pass writes only to its own spans' pages and next states, so one that failed can be run again in parts."""
+
+    pool: PagePool  # both are replaced with the caches
+    state_pool: PagePool | None
+
+    def __init__(self, model: Model, metadata: AttentionMetadata, state_slots: int = 0) -> None:
+        self.model, self.metadata, self._state_slots = model, metadata, state_slots
+        backend = model.backend
+        attentions = (spec for spec in model.cache_specs if isinstance(spec, AttentionSpec))
+        self.page_bytes = max(1, backend.page_size * sum(map(backend.cache_bytes_per_token, attentions)))
+        self.state_bytes = state_slots * state_bytes(model)
+        self._passes: dict[bool, Pass] = {}  # by whether any token has an adapter
+
+    @property
+    def untouched_bytes(self) -> int:
+        """Of the caches, the part that has never been handed out. Any thread may read it."""
+        states = self.state_pool.untouched * self.state_bytes // self.state_pool.pages if self.state_pool else 0
+        return self.pool.untouched * self.page_bytes + states
+
+    def allocate(self, pages: int) -> None:
+        """Makes the caches, and has the model record the passes that point into them."""
+        model = self.model
+        caches = [self._allocate_cache(spec, pages) for spec in model.cache_specs]
+        self._passes = {
+            adapted: model.prepare(ForwardBatch(self.metadata, caches, adapted)) for adapted in {False, model.generates}
+        }
+        self.state_pool = PagePool(self._state_slots, 1) if self._state_slots else None
+        self.pool = PagePool(pages, model.backend.page_size)
+
+    def release(self) -> None:
+        """Nothing can run until the next `allocate`."""
+        self._passes = {}
+
+    def stage(self, inputs: StepInputs, upload: Upload) -> Staged:
+        """Adds the inputs to `upload` and sends it, so that a step needs only one copy to the device."""
+        # A step that samples nothing still has to fill the cache, and so it computes one row to the end.
+        some_rows = len(inputs.sampled_rows) < inputs.tokens
+        staged = Staged(
+            inputs,
+            upload.add(np.array(inputs.sampled_rows or [0])) if some_rows else None,
+            [upload.add(np.array(scoring.next_tokens, np.int32)) for scoring in inputs.scorings],
+            upload.add(np.array(inputs.carried)) if inputs.carried else None,
+        )
+        spans, buckets = inputs.spans, self.metadata.buckets
+        if inputs.has_drafts and buckets and inputs.tokens <= buckets[-1]:
+            # A graph can replay drafts as sequences of one token: all keys are stored before any is attended to.
+            spans = [
+                Span((token,), span.start + offset, span.pages, span.adapter_slot)
+                for span in spans
+                for offset, token in enumerate(span.token_ids)
+            ]
+        self.metadata.fill(spans, upload)
+        return staged
+
+    def forward(self, staged: Staged, download: Download, last_tokens: Tensor | None = None) -> Outputs:
+        """`last_tokens` are the samples of the step before, on the device, if the inputs carry any of them."""
+        inputs = staged.inputs
+        if staged.carried and last_tokens is not None:
+            targets, sources = staged.carried().T
+            self.metadata.token_ids[targets] = last_tokens[sources].clamp_(min=0)  # NO_TOKEN must not index anything
+        batch, all_rows, some_rows = self._passes[any(span.adapter_slot for span in inputs.spans)]
+        sampled = staged.sampled_rows and staged.sampled_rows()
+        hidden, scores = None, []
+        if some_rows and sampled is not None and self._may_skip_rows(inputs):
+            last = some_rows(sampled)
+        else:
+            last = hidden = all_rows()
+            for scoring, next_tokens in zip(inputs.scorings, staged.next_tokens, strict=True):
+                scores.append(self._score(scoring, next_tokens(), hidden, batch, download))
+            if sampled is not None and inputs.sampled_rows:
+                last = hidden[sampled]
+        logits = None
+        if inputs.sampled_rows:
+            batch = batch if sampled is None else batch.of_rows(sampled)
+            logits = self.model.compute_logits(last, replace(batch, logit_slots=inputs.sampled_slots))
+        return Outputs(logits, scores, hidden if inputs.pools else None)
+
+    def _may_skip_rows(self, inputs: StepInputs) -> bool:
+        needs_all = inputs.pools or inputs.scorings or self.metadata.bucket
+        return not needs_all and inputs.tokens - len(inputs.sampled_rows) >= _WORTH_SKIPPING
+
+    def _score(
+        self, scoring: Scoring, next_tokens: Tensor, hidden: Tensor, batch: ForwardBatch, download: Download
+    ) -> list[Scores]:
+        row, scores = scoring.first_row, []
+        for tokens in next_tokens.split(_SCORED_AT_ONCE):
+            rows, row = slice(row, row + len(tokens)), row + len(tokens)
+            own = replace(batch.of_rows(rows), logit_slots=[scoring.adapter_slot] * len(tokens))
+            logits = self.model.compute_logits(hidden[rows], own)
+            scores.append(Scores(logits, tokens, [scoring.alternatives] * len(tokens), download))
+        return scores
+
+    def _allocate_cache(self, spec: CacheSpec, pages: int) -> Cache:
+        backend = self.model.backend
+        if isinstance(spec, StateSpec):
+            slots = self._state_slots
+            return [torch.empty(slots, *shape, dtype=dtype, device=backend.device) for shape, dtype in spec.tensors]
+        return spec and backend.allocate_cache(pages, spec)

@@ -1,0 +1,29 @@
+"""How large a model's steps may be."""
+
+from typing import NamedTuple
+
+from tokenloft_engine.config import EngineConfig
+from tokenloft_engine.execution.runner import state_bytes
+from tokenloft_engine.models.protocol import Model
+from tokenloft_engine.scheduling.scheduler import max_running_for
+
+_SAVED_STATES = 16  # the least that are kept for later prompts
+
+
+class StepSizes(NamedTuple):
+    tokens: int
+    sequences: int
+    free_rows: int  # the tokens that a step computes in the time that it takes just to read the weights
+    state_slots: int  # 0 without recurrent layers
+
+
+def step_sizes(model: Model, config: EngineConfig) -> StepSizes:
+    on_cpu = model.backend.device.type == "cpu"
+    # On a CPU, a larger step only makes running streams wait longer. An encoder's sequences are whole in one step.
+    tokens = max(config.max_num_batched_tokens or (256 if on_cpu else 2048), 0 if model.causal else model.max_length)
+    sequences, state_slots = max_running_for(config.max_num_seqs, tokens), 0
+    if size := state_bytes(model):
+        affordable = config.state_cache_bytes // size
+        sequences = min(sequences, max(1, (affordable - _SAVED_STATES) // 2))
+        state_slots = max(2 * sequences + 1, min(affordable, 4 * sequences + _SAVED_STATES))
+    return StepSizes(tokens, sequences, (3 if config.quantization else 5) if on_cpu else 32, state_slots)

@@ -1,0 +1,67 @@
+"""What the engine needs from a model. Our own families and the bridge to transformers both provide it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from tokenloft_engine.models.batch import ForwardBatch
+from tokenloft_kernels import AttentionSpec, Backend
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """A recurrent layer's cache: tensors of a fixed size for each sequence, however long the sequence is."""
+
+    tensors: tuple[tuple[tuple[int, ...], torch.dtype], ...]  # the shape and type of each
+
+    @property
+    def nbytes(self) -> int:
+        return sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in self.tensors)
+
+
+# What a layer keeps between steps: pages of keys and values (all of them, or a window's), a state, or nothing.
+CacheSpec: TypeAlias = AttentionSpec | StateSpec | None
+
+
+class Pass(NamedTuple):
+    """A model's forward pass over whatever `batch.metadata` holds when it is called."""
+
+    batch: ForwardBatch
+    all_rows: Callable[[], Tensor]  # [tokens, width]
+    some_rows: Callable[[Tensor], Tensor] | None = None  # only the given rows, if that saves work
+
+
+class Model(Protocol):
+    backend: Backend
+    max_length: int
+
+    @property
+    def generates(self) -> bool:
+        """Whether it has a head for the next token."""
+
+    @property
+    def causal(self) -> bool:
+        """False if tokens attend to later ones too, so that a sequence must be computed in one step."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def embedding_size(self) -> int:
+        """The width of the hidden states that it returns."""
+
+    @property
+    def cache_specs(self) -> Sequence[CacheSpec]:
+        """`ForwardBatch.caches` has an entry for each."""
+
+    def prepare(self, batch: ForwardBatch) -> Pass:
+        """Called whenever the caches have been allocated. This is where a model records what can be replayed."""
+
+    def compute_logits(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
+        """[rows, width] to [rows, vocabulary]. The caller may overwrite the result."""
+
+    def modules(self) -> Iterator[nn.Module]:
+        """Adapters find the layers that they change among these, by their names in the checkpoint."""
