@@ -3,6 +3,7 @@
 The modules named `compat` list the old names. Nothing else in the project uses them.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import reduce, wraps
 from operator import attrgetter
@@ -37,4 +38,8 @@ def with_old_keywords(function: Function, **new_names: str) -> Function:
             keywords[new_names[old]] = keywords.pop(old)
         return function(*args, **keywords)
 
+    # Tools that check a call against a signature are shown the released one.
+    signature, old_names = inspect.signature(function), {new: old for old, new in new_names.items()}
+    parameters = [each.replace(name=old_names.get(name, name)) for name, each in signature.parameters.items()]
+    call.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     return call  # type: ignore[return-value]
