@@ -102,8 +102,9 @@ class Application:
         from django.core.management import call_command
 
         from tokenloft.asgi import application
-        from tokenloft.serving.flags import add_flags, settle_flags
-        from tokenloft.serving.service import Service
+        from tokenloft.serve_command.flags import add_flags, settle_flags
+        from tokenloft.serve_command.service import Service
+        from tokenloft_apps.registry.runtime import get_runtime
         from tokenloft_apps.tenants.bootstrap import accept_flag_keys
 
         self.model, self.statuses = tiny.save_model(folder / "model", "llama"), Counter()
@@ -112,7 +113,7 @@ class Application:
         call_command("migrate", verbosity=0)
         accept_flag_keys(["key"], None)
         self._run = asyncio.new_event_loop().run_until_complete
-        self._run(Service(settle_flags(vars(flags), {})).start())
+        self._run(Service(settle_flags(vars(flags), {}), get_runtime()).start())
         transport = httpx.ASGITransport(application)
         self._http = httpx.AsyncClient(transport=transport, base_url="http://fuzz/v1/", headers={"x-api-key": "key"})
 

@@ -16,7 +16,7 @@ from tests.e2e.server import KEY, serve
 from tests.tiny import SMOL
 from tokenloft.benchmark.client import Endpoint
 from tokenloft.benchmark.workloads import WORKLOADS, measure, words
-from tokenloft.serving.flags import DEFAULT_MODEL
+from tokenloft.serve_command.flags import DEFAULT_MODEL
 from tokenloft_engine import Engine, EngineConfig, Request, SamplingParams
 from tokenloft_engine.models.checkpoint import bytes_on_disk
 from tokenloft_engine.models.hub import fetch_model

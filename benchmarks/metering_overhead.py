@@ -10,7 +10,7 @@ from benchmarks import scratch_install  # noqa: F401
 from tokenloft_apps.registry import services as registry
 from tokenloft_apps.tenants import authentication, services
 from tokenloft_apps.tenants.audit import Actor
-from tokenloft_apps.usage.metering import Work, admit
+from tokenloft_apps.usage.metering import AdmissionRequest, admit
 
 EVERY_LIMIT = {
     "requests_per_minute": 10**9,
@@ -32,7 +32,9 @@ async def one_request(key: str, key_is_cached: bool) -> float:
         authentication.forget_callers()
     started = time.perf_counter()
     caller = await authentication.authenticate([(b"x-api-key", key.encode())], "inference")
-    work = Work(request_id="req_benchmark", kind="completions", model="m", prompt_tokens=100, max_tokens=(32,))
+    work = AdmissionRequest(
+        request_id="req_benchmark", kind="completions", model="m", prompt_tokens=100, max_tokens=(32,)
+    )
     meter = await admit(caller, work)
     meter.record(0, 20, finished=True)
     await meter.settle("completed")

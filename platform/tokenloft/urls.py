@@ -1,29 +1,21 @@
-"""Django's routes. Those of `tokenloft_apps.inference.routing` go to Channels and never arrive here."""
+"""Django's routes, from each app's `urls`. Those in an app's `routing` go to Channels and never arrive here."""
 
 from collections.abc import Callable
 
-from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
 from django.urls import include, path
 from django.views import defaults
-from django.views.generic import RedirectView
 from drf_spectacular.views import SpectacularJSONAPIView, SpectacularSwaggerView
 
+from tokenloft.discovery import app_modules
 from tokenloft.paths import is_api_path
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.rest import error_response
 
 urlpatterns = [
-    path("", RedirectView.as_view(url="/admin/")),
-    path("admin/", admin.site.urls),
     path("openapi.json", SpectacularJSONAPIView.as_view(), name="schema"),
     path("docs", SpectacularSwaggerView.as_view()),
-    path("v1/organization/", include("tokenloft_apps.tenants.api.urls")),
-    path("v1/organization/", include("tokenloft_apps.registry.api")),
-    path("v1/organization/", include("tokenloft_apps.usage.api")),
-    path("", include("tokenloft_apps.adapters.urls")),
-    path("", include("tokenloft_apps.responses.api")),
-    path("", include("tokenloft_apps.batches.urls")),
+    *(path("", include(module)) for module in app_modules("urls")),
 ]
 
 

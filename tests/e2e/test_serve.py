@@ -9,7 +9,7 @@ import pytest
 
 from tests.e2e.prompts import HI
 from tests.e2e.server import KEY, MANAGE, accepted, environment, free_port, refusal, serve
-from tokenloft.serving.flags import DEFAULT_MODEL, add_flags, settle_flags
+from tokenloft.serve_command.flags import DEFAULT_MODEL, add_flags, settle_flags
 
 PLUGIN = """
 import sys

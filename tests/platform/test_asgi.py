@@ -48,7 +48,7 @@ def client_with(monkeypatch, settings, transactional_db):
     settings.ROOT_URLCONF = __name__
     settings.MAX_BODY_BYTES, settings.MAX_INFERENCE_BYTES, settings.MAX_ADAPTER_BYTES = 100, 1000, 10_000
     routes = [re_path(r"^v1/echo$", echo), re_path(r"^v1/echo/(?P<name>.+)$", echo), re_path(r"^v1/crash$", crash)]
-    monkeypatch.setattr(asgi.inference, "routes", routes)
+    monkeypatch.setattr(routing, "routes", routes)
     return lambda cors: httpx.AsyncClient(
         transport=httpx.ASGITransport(asgi.build_application(cors)), base_url="http://testserver"
     )

@@ -11,9 +11,9 @@ from contextlib import closing
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 
-from tokenloft import settings as settings_module
 from tokenloft.home import stored_secret_key
 from tokenloft.logs import JsonFormatter, SafeFormatter
+from tokenloft.settings import core
 
 FIRST_COMMAND = """
 import sys
@@ -72,7 +72,7 @@ def test_text_cannot_forge_a_log_line_or_leak_a_key():
 def test_a_wrong_setting_is_named(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(ImproperlyConfigured, match=f"^{name} must"):
-        runpy.run_path(settings_module.__file__)
+        runpy.run_path(core.__file__)
 
 
 def test_a_json_log_line_is_one_line_with_no_key():

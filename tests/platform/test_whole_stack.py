@@ -65,7 +65,7 @@ def main(port):
     from django.core.management import call_command
 
     from tokenloft.asgi import application
-    from tokenloft.server import run_server
+    from tokenloft.http_server import run_server
     from tokenloft_apps.tenants.bootstrap import accept_flag_keys
 
     def nothing():

@@ -81,7 +81,7 @@ async def application(scope, receive, send):
 
 
 def main(port, startup_kind, grace_seconds, stall_seconds):
-    from tokenloft.server import run_server
+    from tokenloft.http_server import run_server
 
     async def startup():
         if startup_kind == "fails":

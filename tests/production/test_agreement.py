@@ -11,8 +11,8 @@ from django.utils import timezone
 from tests.e2e.server import ADMIN_KEY, accepted, at_once, eventually, refusal
 from tests.production.programs import query
 from tests.production.replicas import ENDLESS
-from tokenloft_apps.operations import replicas
-from tokenloft_apps.operations.models import Replica
+from tokenloft_apps.operations import reporter
+from tokenloft_apps.registry.models import Replica
 from tokenloft_apps.usage import recovery
 
 A_SECOND = 1.0  # within which a change holds everywhere
@@ -127,8 +127,9 @@ def test_a_replica_warns_when_another_cannot_share_its_logins_and_files(db, monk
     monkeypatch.delenv("TOKENLOFT_STORAGE", raising=False)
     now = timezone.now()
     Replica.objects.create(id="other", address="other:8000", started_at=now, seen_at=now, memory_bytes=0)
-    replicas.warn_of_what_is_not_shared()
-    assert not caplog.text  # one that has been buried leaves no sign of its home
-    recovery.beat("other")
-    replicas.warn_of_what_is_not_shared()
+    with recovery.hold_life_lock("other"):  # it leaves its lock file in this home folder
+        reporter.warn_of_what_is_not_shared()
+    assert not caplog.text
+    Replica.objects.filter(id="other").update(id="elsewhere")
+    reporter.warn_of_what_is_not_shared()
     assert "other:8000 has another home folder. Set the same TOKENLOFT_STORAGE on" in caplog.text

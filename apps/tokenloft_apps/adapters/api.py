@@ -11,11 +11,11 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from tokenloft_apps.adapters import lookup, services, uploads
-from tokenloft_apps.adapters.lookup import Usable
+from tokenloft_apps.adapters.lookup import ResolvedAdapter
 from tokenloft_apps.errors import ApiError
-from tokenloft_apps.inference.runtime import BaseModel, runtime
-from tokenloft_apps.inference.targets import not_found
 from tokenloft_apps.paging import list_of, list_response
+from tokenloft_apps.registry.names import model_not_found
+from tokenloft_apps.registry.runtime import LoadedModel, get_runtime
 from tokenloft_apps.rest import JsonParser
 from tokenloft_apps.schemas import Deleted, Schema, constant
 from tokenloft_apps.tenants.caller import Caller
@@ -58,15 +58,15 @@ class AdapterObject(Schema):
     status = serializers.SerializerMethodField(help_text="`ready`, or `unavailable` with a `reason`.")
     reason = serializers.CharField(source="why_unusable", allow_null=True)
 
-    def get_status(self, adapter: Usable) -> str:
+    def get_status(self, adapter: ResolvedAdapter) -> str:
         return "ready" if adapter.base else "unavailable"
 
 
-def base_for(caller: Caller, name: str | None) -> BaseModel:
-    runtime.require_ready()
-    base = runtime.find(name) if name else next(iter(runtime.models), None)
+def base_for(caller: Caller, name: str | None) -> LoadedModel:
+    get_runtime().require_ready()
+    base = get_runtime().find(name) if name else next(iter(get_runtime().models), None)
     if base is None or not caller.may_use_any(base.names):
-        error = not_found(name or "")
+        error = model_not_found(name or "")
         error.param = "base_model"
         raise error
     return base
@@ -83,7 +83,7 @@ def _owner(caller: Caller, fields: dict[str, Any]) -> Project | None:
     return project
 
 
-def _is_open_to(caller: Caller, adapter: Usable) -> bool:
+def _is_open_to(caller: Caller, adapter: ResolvedAdapter) -> bool:
     return caller.may_use_any((adapter.name, *(adapter.base.names if adapter.base else [adapter.base_model])))
 
 
@@ -146,7 +146,7 @@ class AdapterView(APIView):
         deleted = services.delete_adapter(request_actor(request), project, name)
         return Response(Deleted({"object": "adapter.deleted", "id": deleted.id}).data)
 
-    def _find(self, request: Request, name: str) -> tuple[Project | None, Usable]:
+    def _find(self, request: Request, name: str) -> tuple[Project | None, ResolvedAdapter]:
         project = _owner(request_caller(request), Owner.read_query(request))
         adapter = lookup.find_now(project.id if project else None, name)
         if adapter is None or not _is_open_to(request_caller(request), adapter):

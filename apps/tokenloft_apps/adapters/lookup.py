@@ -17,7 +17,7 @@ from django.db.models import Q, QuerySet
 
 from tokenloft_apps import database
 from tokenloft_apps.adapters.models import MAX_NAME_LENGTH, Adapter
-from tokenloft_apps.inference.runtime import BaseModel, runtime
+from tokenloft_apps.registry.runtime import LoadedModel, get_runtime
 from tokenloft_engine import Adapter as EngineAdapter
 from tokenloft_engine import AdapterError
 from tokenloft_engine.adapters.files import content_digest
@@ -30,7 +30,7 @@ NAME = re.compile(rf"(?=.{{1,{MAX_NAME_LENGTH}}}\Z)\w[\w.:@+-]*(/\w[\w.:@+-]*)*"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Usable:
+class ResolvedAdapter:
     """An adapter's current version, as plain data."""
 
     id: str
@@ -48,7 +48,7 @@ class Usable:
     files: Callable[[], tuple[bytes, bytes]]
 
     @classmethod
-    def of(cls, adapter: Adapter) -> "Usable":
+    def of(cls, adapter: Adapter) -> "ResolvedAdapter":
         current = adapter.current
         same = ("digest", "kind", "rank", "virtual_tokens", "size", "base_model", "base_fingerprint")
         return cls(
@@ -62,20 +62,20 @@ class Usable:
         )
 
     @property
-    def base(self) -> BaseModel | None:
+    def base(self) -> LoadedModel | None:
         """The served model with the weights that the adapter was accepted for, under whatever name."""
-        same = [model for model in runtime.models if model.engine.fingerprint == self.base_fingerprint]
+        same = [model for model in get_runtime().models if model.engine.fingerprint == self.base_fingerprint]
         return min(same, key=lambda model: self.base_model not in model.names, default=None)
 
     @property
     def why_unusable(self) -> str | None:
         if self.base:
             return None
-        if runtime.find(self.base_model):
+        if get_runtime().find(self.base_model):
             return f"it was made for other weights than those now served as {self.base_model!r}"
         return f"its base model {self.base_model!r} is not being served"
 
-    def for_engine(self, base: BaseModel) -> EngineAdapter:
+    def for_engine(self, base: LoadedModel) -> EngineAdapter:
         def read() -> "AdapterWeights":
             if content_digest(*(files := self.files())) != self.digest:
                 raise AdapterError(f"The files of the adapter {self.name!r} have changed since it was accepted.")
@@ -84,8 +84,8 @@ class Usable:
         return EngineAdapter(self.digest, read, self.virtual_tokens)
 
 
-flag_adapters: dict[str, Usable] = {}  # only in memory, so they hold for the runs that give the flag
-_cache: dict[tuple[str | None, str], tuple[float, Usable]] = {}
+flag_adapters: dict[str, ResolvedAdapter] = {}  # only in memory, so they hold for the runs that give the flag
+_cache: dict[tuple[str | None, str], tuple[float, ResolvedAdapter]] = {}
 
 
 def forget() -> None:
@@ -94,7 +94,7 @@ def forget() -> None:
     _cache = {}
 
 
-async def find(project_id: str | None, name: str) -> Usable | None:
+async def find(project_id: str | None, name: str) -> ResolvedAdapter | None:
     cache, asked_at = _cache, time.monotonic()
     fresh_until, adapter = cache.get((project_id, name), (0.0, None))
     if asked_at < fresh_until:
@@ -108,18 +108,18 @@ async def find(project_id: str | None, name: str) -> Usable | None:
     return adapter
 
 
-def find_now(project_id: str | None, name: str) -> Usable | None:
+def find_now(project_id: str | None, name: str) -> ResolvedAdapter | None:
     if not NAME.fullmatch(name):
         return None
     return _by_name(_rows(project_id).filter(name=name)).get(name)
 
 
-def visible_to(project_id: str | None) -> list[Usable]:
+def visible_to(project_id: str | None) -> list[ResolvedAdapter]:
     return sorted(_by_name(_rows(project_id)).values(), key=lambda adapter: (adapter.created, adapter.id))
 
 
-def everything() -> list[Usable]:
-    stored = map(Usable.of, Adapter.objects.select_related("current"))
+def everything() -> list[ResolvedAdapter]:
+    stored = map(ResolvedAdapter.of, Adapter.objects.select_related("current"))
     return sorted([*flag_adapters.values(), *stored], key=lambda adapter: (adapter.created, adapter.id))
 
 
@@ -132,8 +132,8 @@ def _rows(project_id: str | None) -> QuerySet[Adapter]:
     return Adapter.objects.filter(Q(project=None) | Q(project_id=project_id)).select_related("current")
 
 
-def _by_name(rows: QuerySet[Adapter]) -> dict[str, Usable]:
-    stored = [Usable.of(row) for row in rows]
+def _by_name(rows: QuerySet[Adapter]) -> dict[str, ResolvedAdapter]:
+    stored = [ResolvedAdapter.of(row) for row in rows]
     shared, own = ([each for each in stored if bool(each.project_id) == owned] for owned in (False, True))
     return {adapter.name: adapter for adapter in (*shared, *flag_adapters.values(), *own)}
 

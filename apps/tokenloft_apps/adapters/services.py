@@ -15,11 +15,12 @@ from django.db.models import Max, QuerySet
 from django.utils import timezone
 
 from tokenloft_apps.adapters import lookup, residency, uploads
-from tokenloft_apps.adapters.lookup import Usable
+from tokenloft_apps.adapters.lookup import ResolvedAdapter
 from tokenloft_apps.adapters.models import MAX_NAME_LENGTH, Adapter, AdapterVersion
 from tokenloft_apps.adapters.uploads import AdapterFiles
 from tokenloft_apps.errors import ApiError
-from tokenloft_apps.inference.runtime import BaseModel, runtime
+from tokenloft_apps.registry.names import name_taken
+from tokenloft_apps.registry.runtime import LoadedModel, get_runtime
 from tokenloft_apps.tenants import audit
 from tokenloft_apps.tenants.audit import Actor
 from tokenloft_apps.tenants.models import Project
@@ -37,12 +38,12 @@ def add_adapter(
     actor: Actor,
     project: Project | None,
     name: str,
-    base: BaseModel,
+    base: LoadedModel,
     read_files: Callable[[], AdapterFiles],
     *,
     replace: bool = False,
     kind: str | None = None,
-) -> Usable:
+) -> ResolvedAdapter:
     """With no project the adapter is shared. A refusal or a failure leaves everything as it was."""
     _check_name(name)
     _existing(project, name, replace)  # early, to spare the work; again below, where it counts
@@ -66,16 +67,16 @@ def add_adapter(
     if project is None:
         lookup.flag_adapters.pop(name, None)
     lookup.forget()
-    return Usable.of(adapter)
+    return ResolvedAdapter.of(adapter)
 
 
-def add_flag_adapter(name: str, source: str, base: BaseModel, kind: str) -> None:
+def add_flag_adapter(name: str, source: str, base: LoadedModel, kind: str) -> None:
     """A shared adapter for this run only, read from its source whenever it is needed."""
     _check_name(name)
     if name in lookup.flag_adapters:
         raise name_taken(name)
     _, facts = _validate(base, lambda: uploads.from_source(source), kind)
-    lookup.flag_adapters[name] = Usable(
+    lookup.flag_adapters[name] = ResolvedAdapter(
         id=f"adapter_flag_{name}",
         name=name,
         created=int(time.time()),
@@ -84,13 +85,13 @@ def add_flag_adapter(name: str, source: str, base: BaseModel, kind: str) -> None
     )
 
 
-def delete_adapter(actor: Actor, project: Project | None, name: str) -> Usable:
+def delete_adapter(actor: Actor, project: Project | None, name: str) -> ResolvedAdapter:
     """Returns at once. Running requests finish, and then `residency` frees the memory and the storage."""
     with transaction.atomic():
         adapter = _named(project, name).select_for_update().first() if lookup.NAME.fullmatch(name) else None
         deleted = lookup.flag_adapters.pop(name, None) if project is None else None
         if adapter:
-            deleted = Usable.of(adapter)
+            deleted = ResolvedAdapter.of(adapter)
             _discard(adapter.versions.all())
             adapter.delete()
         if deleted is None:
@@ -119,7 +120,7 @@ def no_such_adapter(name: str) -> ApiError:
 
 
 def _validate(
-    base: BaseModel, read_files: Callable[[], AdapterFiles], kind: str | None
+    base: LoadedModel, read_files: Callable[[], AdapterFiles], kind: str | None
 ) -> tuple[AdapterFiles, dict[str, Any]]:
     try:
         files = read_files()
@@ -187,13 +188,10 @@ def _check_name(name: str) -> None:
     if not lookup.NAME.fullmatch(name):
         rule = f"up to {MAX_NAME_LENGTH} letters, digits and _ . : @ + - / signs, starting with a letter or digit"
         raise ApiError(400, f"Invalid adapter name {name[:200]!r}: use {rule}.", param="name")
-    if runtime.find(name) or any(name in names for names in runtime.loading):
+    if get_runtime().find(name) or any(name in names for names in get_runtime().loading):
         raise name_taken(name, "is a base model's")
 
 
-def name_taken(
-    name: str, reason: str = "is taken: replace that adapter, or choose another", param: str = "name"
-) -> ApiError:
-    return ApiError(
-        409, f"The name {name!r} {reason}.", param=param, code="name_taken", headers={"x-should-retry": "false"}
-    )
+def refuse_name_of_adapter(name: str, param: str, **signal: Any) -> None:
+    if name in lookup.flag_adapters or Adapter.objects.filter(name=name).exists():
+        raise name_taken(name, "is an adapter's, which the model would hide", param)

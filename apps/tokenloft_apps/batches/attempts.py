@@ -17,12 +17,12 @@ from tokenloft_apps.inference.calls.base import Call, StreamingCall, Usage
 from tokenloft_apps.inference.calls.chat import ChatCall
 from tokenloft_apps.inference.calls.completions import CompletionCall
 from tokenloft_apps.inference.calls.embeddings import EmbeddingCall
-from tokenloft_apps.inference.runtime import runtime
 from tokenloft_apps.inference.wire.parsing import invalid, parse
-from tokenloft_apps.operations import replicas
+from tokenloft_apps.registry import replicas
 from tokenloft_apps.registry.models import ServedModel
+from tokenloft_apps.registry.replicas import SERVER_ID
+from tokenloft_apps.registry.runtime import get_runtime
 from tokenloft_apps.responses.call import ResponseCall
-from tokenloft_apps.usage.metering import SERVER_ID
 from tokenloft_engine import Delta
 
 logger = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class Attempt:
 
     async def _refused(self, error: ApiError) -> float:
         claim = self._claim
-        is_our_fault = error.status == 500 or (error.status > 500 and self._admitted and not runtime.draining)
+        is_our_fault = error.status == 500 or (error.status > 500 and self._admitted and not get_runtime().draining)
         if error.kind == "insufficient_quota":
             await database.write(lines.stop, claim.batch.id, error)
         elif is_our_fault and claim.failures + 1 < MAX_FAILURES:
@@ -109,7 +109,9 @@ class Attempt:
             first_name
             for replica in replicas.alive()
             for first_name, state in replica.models.items()
-            if replica.id != SERVER_ID and state["status"] in ("loading", "ready") and not runtime.find(first_name)
+            if replica.id != SERVER_ID
+            and state["status"] in ("loading", "ready")
+            and not get_runtime().find(first_name)
         }
         models = ServedModel.objects.filter(name__in=served, enabled=True)
         return any(base in model.names and caller.may_use_any((name, *model.names)) for model in models)

@@ -19,7 +19,7 @@ class MalformedLineError(Exception):
         self.code, self.param = code, param
 
 
-class Request(NamedTuple):
+class InputLine(NamedTuple):
     custom_id: str
     model: Any
     body: bytes
@@ -58,7 +58,7 @@ def numbered_lines(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
             text.detach()  # or it would close the file
 
 
-def parse(line: bytes, endpoint: str) -> Request:
+def parse(line: bytes, endpoint: str) -> InputLine:
     """Checks the envelope. What is wrong inside the body is that one request's fault, and shows when it runs."""
     if len(line) > settings.MAX_INFERENCE_BYTES:
         problem = f"is longer than the {settings.MAX_INFERENCE_BYTES:,} bytes that a request may have"
@@ -87,4 +87,4 @@ def parse(line: bytes, endpoint: str) -> Request:
         raise MalformedLineError("mismatched_endpoint", problem, "url")
     if not body.startswith(b"{"):
         raise MalformedLineError("invalid_body", "needs a body: the request, as a JSON object", "body")
-    return Request(sent.custom_id, model, body)
+    return InputLine(sent.custom_id, model, body)

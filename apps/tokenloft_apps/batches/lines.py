@@ -16,9 +16,9 @@ from tokenloft_apps.batches.validation import batch_error
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.inference.calls.base import Call, Usage
 from tokenloft_apps.inference.wire.lines import encode_line
+from tokenloft_apps.registry.models import Replica
 from tokenloft_apps.tenants.authentication import caller_of
 from tokenloft_apps.tenants.caller import Caller
-from tokenloft_apps.usage.models import Heartbeat
 
 _KEY_STATES = {"revoked": "was revoked", "expired": "has expired", "archived": "belongs to an archived project"}
 
@@ -120,7 +120,7 @@ def held_by(server_id: str, batch_ids: Collection[str]) -> list[tuple[int, str]]
 
 def release_from_dead_servers(batch_id: str) -> None:
     running = Line.objects.filter(batch_id=batch_id, state=Line.State.RUNNING)
-    orphans = running.exclude(server_id__in=Heartbeat.objects.values("server_id"))
+    orphans = running.exclude(server_id__in=Replica.objects.values("id"))
     orphans.update(state=Line.State.WAITING, failures=F("failures") + 1)
 
 

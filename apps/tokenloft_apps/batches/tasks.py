@@ -13,7 +13,7 @@ from tokenloft_apps import database
 from tokenloft_apps.batches import files, finalization, leases, lines
 from tokenloft_apps.batches.models import Batch, Line
 from tokenloft_apps.batches.validation import Validation
-from tokenloft_apps.inference.runtime import runtime
+from tokenloft_apps.registry.runtime import get_runtime
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def advance_soon(batch_id: str) -> None:
 
 
 def _advance_or_send(batch_id: str) -> None:
-    if runtime.draining:  # the process would wait for it
+    if get_runtime().draining:  # the process would wait for it
         return
     try:
         if settings.CELERY_BROKER_URL:

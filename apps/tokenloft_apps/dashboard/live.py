@@ -16,13 +16,11 @@ from tokenloft_apps.adapters import lookup
 from tokenloft_apps.adapters.models import AdapterVersion
 from tokenloft_apps.dashboard import cells, sessions
 from tokenloft_apps.errors import ApiError
-from tokenloft_apps.inference.runtime import ModelStatus
-from tokenloft_apps.operations import replicas
-from tokenloft_apps.operations.models import Replica
-from tokenloft_apps.registry.models import ServedModel
+from tokenloft_apps.registry import replicas
+from tokenloft_apps.registry.models import Replica, ServedModel
+from tokenloft_apps.registry.replicas import SERVER_ID
+from tokenloft_apps.registry.runtime import DISABLED, ModelStatus
 from tokenloft_apps.registry.services import status_of
-from tokenloft_apps.registry.supervisor import DISABLED
-from tokenloft_apps.usage.metering import SERVER_ID
 
 logger = logging.getLogger(__name__)
 

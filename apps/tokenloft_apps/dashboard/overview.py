@@ -12,8 +12,8 @@ from django.utils import timezone
 
 from tokenloft_apps.dashboard import cells, charts, gauges, live
 from tokenloft_apps.dashboard.base import is_operator
-from tokenloft_apps.inference.runtime import runtime
-from tokenloft_apps.operations import replicas
+from tokenloft_apps.registry import replicas
+from tokenloft_apps.registry.runtime import get_runtime
 from tokenloft_apps.tenants.models import ApiKey, Project
 from tokenloft_apps.tenants.users import projects_of
 from tokenloft_apps.usage.models import Entry, Rollup
@@ -84,7 +84,9 @@ def context_for(request: HttpRequest) -> dict[str, Any]:
         context["engines"] = live.engines(replicas.alive())
     if not (Entry.objects.filter(visible).exists() or Rollup.objects.filter(visible, seconds=DAY).exists()):
         has_key = ApiKey.objects.filter(project__in=projects, revoked_at=None, for_playground=False).exists()
-        return context | {"first_steps": {"model": runtime.models and runtime.models[0].name, "has_key": has_key}}
+        return context | {
+            "first_steps": {"model": get_runtime().models and get_runtime().models[0].name, "has_key": has_key}
+        }
     if form.is_valid():
         if project := form.cleaned_data["project"]:
             visible, projects = Q(project_id=project.id), projects.filter(id=project.id)

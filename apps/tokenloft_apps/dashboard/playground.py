@@ -9,7 +9,7 @@ from tokenloft_apps import database
 from tokenloft_apps.dashboard import sessions
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.inference import targets
-from tokenloft_apps.inference.routing import Inference
+from tokenloft_apps.inference.consumers.calls import CallConsumer
 from tokenloft_apps.tenants import users
 from tokenloft_apps.tenants.authentication import caller_of
 from tokenloft_apps.tenants.caller import Caller
@@ -42,7 +42,7 @@ def _chat_models(project: Project | None) -> dict[str, list[str]]:
     return names
 
 
-class PlaygroundChat(Inference):
+class PlaygroundChat(CallConsumer):
     """/v1/chat/completions, with a login in place of a key."""
 
     async def caller(self, scope: str | None = "inference") -> Caller:

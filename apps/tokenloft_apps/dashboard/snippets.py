@@ -4,7 +4,7 @@ import json
 
 from django.http import HttpRequest
 
-from tokenloft_apps.inference.runtime import runtime
+from tokenloft_apps.registry.runtime import get_runtime
 from tokenloft_apps.tenants.caller import Caller
 
 _CLIENT = """\
@@ -29,7 +29,9 @@ _PROJECTS = "print([project.name for project in client.admin.organization.projec
 
 def first_call(request: HttpRequest, caller: Caller, value: str) -> str:
     """A call that this key is allowed to make."""
-    models = [model for model in runtime.models if caller.may_use_any(model.names) and "inference" in caller.scopes]
+    models = [
+        model for model in get_runtime().models if caller.may_use_any(model.names) and "inference" in caller.scopes
+    ]
     if caller.is_admin or not models:
         call = _PROJECTS if caller.is_admin else _MODELS
     else:

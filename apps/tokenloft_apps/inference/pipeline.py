@@ -14,10 +14,10 @@ from tokenloft_apps.inference import targets
 from tokenloft_apps.inference.calls.base import Call, Usage
 from tokenloft_apps.inference.metrics import Stopwatch
 from tokenloft_apps.inference.queues import place_in_queue
-from tokenloft_apps.inference.runtime import runtime, unavailable
 from tokenloft_apps.inference.targets import Target
+from tokenloft_apps.registry.runtime import get_runtime, unavailable
 from tokenloft_apps.tenants.caller import Caller
-from tokenloft_apps.usage.metering import Meter, Work, admit
+from tokenloft_apps.usage.metering import AdmissionRequest, Meter, admit
 from tokenloft_engine import ContextLengthError, Delta, EngineStoppedError, Request, RequestError, merge
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class Run:
             if failure := next((delta.error for _, delta in deltas if delta.error), None):
                 if sound := [(index, replace(delta, finish_reason=None)) for index, delta in deltas if delta.token_ids]:
                     yield sound  # they are billed, so a stream gets them
-                raise ApiError(500, failure, code="generation_failed") if runtime.alive else _stopped()
+                raise ApiError(500, failure, code="generation_failed") if get_runtime().alive else _stopped()
             if self._stopwatch:
                 self._stopwatch.output()
             if not (self._unfinished or self._background):
@@ -109,7 +109,7 @@ async def run(caller: Caller, request_id: str, call: Call) -> AsyncIterator[Run]
             requests, rooms = await queue.off_the_loop(_prepare, caller, request_id, call, target)
         held.enter_context(queue.holding(len(requests)))
 
-        work = Work(
+        admission = AdmissionRequest(
             request_id=request_id,
             kind=call.kind,
             model=target.base.name,
@@ -118,10 +118,10 @@ async def run(caller: Caller, request_id: str, call: Call) -> AsyncIterator[Run]
             max_tokens=rooms,
             batch=call.in_batch,
         )
-        meter = await admit(caller, work)
+        meter = await admit(caller, admission)
         try:
             allowed = [replace(each, allowance=tokens) for each, tokens in zip(requests, meter.allowances, strict=True)]
-            job = runtime.loop.submit(target.base.engine, allowed)
+            job = get_runtime().loop.submit(target.base.engine, allowed)
         except EngineStoppedError:
             await meter.settle("error", prompt_tokens=0)
             raise _stopped() from None
@@ -170,7 +170,7 @@ def _prepare(caller: Caller, request_id: str, call: Call, target: Target) -> tup
         )
         rooms += [target.base.engine.room_for(request)] * call.choices
         requests += [replace(request, id=f"{request_id}-{number}-{n}", choice=n) for n in range(call.choices)]
-    if runtime.options.log_requests:
+    if get_runtime().options.log_requests:
         _log(caller, request_id, target, requests)
     return requests, tuple(rooms)
 

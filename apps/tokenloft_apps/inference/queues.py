@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TypeVar, TypeVarTuple
 
 from tokenloft_apps.errors import ApiError
-from tokenloft_apps.inference.runtime import runtime
+from tokenloft_apps.registry.runtime import get_runtime
 
 Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
@@ -48,8 +48,8 @@ class Queue:
 @contextmanager
 def place_in_queue(project_id: str) -> Iterator[Queue]:
     queue = _queues.setdefault(project_id, Queue())
-    if queue.requests >= runtime.options.max_queued_requests:
-        raise _full(f"{runtime.options.max_queued_requests} requests")
+    if queue.requests >= get_runtime().options.max_queued_requests:
+        raise _full(f"{get_runtime().options.max_queued_requests} requests")
     queue.requests += 1
     try:
         yield queue

@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 from tokenloft_apps import database
 from tokenloft_apps.adapters import lookup
-from tokenloft_apps.adapters.lookup import Usable
-from tokenloft_apps.errors import ApiError
-from tokenloft_apps.inference.runtime import BaseModel, runtime, unavailable
+from tokenloft_apps.adapters.lookup import ResolvedAdapter
+from tokenloft_apps.registry.names import model_not_found
+from tokenloft_apps.registry.runtime import LoadedModel, get_runtime, unavailable
 from tokenloft_apps.tenants.caller import Caller
 
 
 @dataclass(frozen=True)
 class Target:
     name: str  # as the caller knows it
-    base: BaseModel
-    adapter: Usable | None = None
+    base: LoadedModel
+    adapter: ResolvedAdapter | None = None
 
     @property
     def virtual_tokens(self) -> int:
@@ -24,41 +24,37 @@ class Target:
         return caller.may_use_any((self.name, *self.base.names))
 
 
-def not_found(name: str, reason: str = "does not exist, or this key may not use it") -> ApiError:
-    return ApiError(404, f"The model {name[:200]!r} {reason}.", param="model", code="model_not_found")
-
-
 async def resolve(caller: Caller, name: str | None) -> Target:
     """With no name, the first model. Another project's adapter looks exactly like one that does not exist."""
-    runtime.require_ready()
+    get_runtime().require_ready()
     if name is None:
-        name = runtime.models[0].name if runtime.models else next(iter(runtime.loading), [""])[0]
-    if base := runtime.find(name):
+        name = get_runtime().models[0].name if get_runtime().models else next(iter(get_runtime().loading), [""])[0]
+    if base := get_runtime().find(name):
         target = Target(name, base)
     elif adapter := await lookup.find(caller.project_id, name):
         if (base := adapter.base) is None:
             _refuse_if_loading(caller, name, adapter.base_model)
-            raise not_found(name, f"cannot be used: {adapter.why_unusable}")
+            raise model_not_found(name, f"cannot be used: {adapter.why_unusable}")
         target = Target(name, base, adapter)
     else:
         _refuse_if_loading(caller, name, name)
-        raise not_found(name)
+        raise model_not_found(name)
     if not target.is_open_to(caller):
-        raise not_found(name)
+        raise model_not_found(name)
     return target
 
 
 def _refuse_if_loading(caller: Caller, name: str, base_name: str) -> None:
-    loaded_meanwhile = [model.names for model in runtime.models if name in model.names]
-    for names in (*runtime.loading, *loaded_meanwhile):
+    loaded_meanwhile = [model.names for model in get_runtime().models if name in model.names]
+    for names in (*get_runtime().loading, *loaded_meanwhile):
         if base_name in names and caller.may_use_any((name, *names)):
             raise unavailable(f"The model {base_name!r} is still loading.", "model_loading")
 
 
 async def visible_to(caller: Caller) -> list[Target]:
-    runtime.require_ready()
-    targets = [Target(name, base) for base in runtime.models for name in base.names]
+    get_runtime().require_ready()
+    targets = [Target(name, base) for base in get_runtime().models for name in base.names]
     for adapter in await database.read(lookup.visible_to, caller.project_id):
-        if adapter.base and not runtime.find(adapter.name):
+        if adapter.base and not get_runtime().find(adapter.name):
             targets.append(Target(adapter.name, adapter.base, adapter))
     return [target for target in targets if target.is_open_to(caller)]

@@ -22,7 +22,8 @@ from django.db import DataError, IntegrityError, connection
 from django.utils import timezone
 
 from tokenloft_apps import __version__
-from tokenloft_apps.operations import replicas, schema, tables
+from tokenloft_apps.operations import schema, tables
+from tokenloft_apps.registry import replicas
 
 _FILLED_BY_MIGRATE = ("auth.permission", "contenttypes.contenttype")
 

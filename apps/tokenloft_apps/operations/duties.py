@@ -1,31 +1,32 @@
 """All that a server does between requests."""
 
 import asyncio
-from contextlib import suppress
 
 from django.conf import settings
-from django.db import Error
 
 from tokenloft_apps import database
-from tokenloft_apps.operations import replicas, schedule
-from tokenloft_apps.usage import background
-
-_loops: list[asyncio.Task[None]] = []
-
-
-async def start(port: int) -> None:
-    database.patience_seconds = settings.DATABASE_TIMEOUT_SECONDS
-    await background.start()
-    await database.read(replicas.warn_of_what_is_not_shared)
-    _loops.extend(map(asyncio.create_task, [replicas.keep_reporting(port), *schedule.loops()]))
+from tokenloft_apps.operations import reporter, schedule
+from tokenloft_apps.registry.runtime import Runtime
+from tokenloft_apps.usage.heartbeat import Heartbeat
 
 
-async def stop() -> None:
-    """Call it once the requests are settled."""
-    for loop in _loops:
-        loop.cancel()
-    await asyncio.gather(*_loops, return_exceptions=True)
-    _loops.clear()
-    await background.stop()
-    with suppress(Error):
-        await replicas.withdraw()
+class Duties:
+    def __init__(self, runtime: Runtime, port: int) -> None:
+        self._runtime, self._port = runtime, port
+        self._heartbeat = Heartbeat()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        database.patience_seconds = settings.DATABASE_TIMEOUT_SECONDS
+        await self._heartbeat.start()
+        await database.read(reporter.warn_of_what_is_not_shared)
+        loops = [reporter.keep_reporting(self._runtime, self._port), *schedule.loops()]
+        self._tasks = [asyncio.create_task(loop) for loop in loops]
+
+    async def stop(self) -> None:
+        """Call it once the requests are settled."""
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._heartbeat.stop()
+        await reporter.announce()

@@ -7,8 +7,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tokenloft_apps import database
-from tokenloft_apps.inference.runtime import runtime
-from tokenloft_apps.operations.replicas import engine_figures
+from tokenloft_apps.operations.reporter import engine_figures
+from tokenloft_apps.registry.runtime import get_runtime
 from tokenloft_apps.usage import metering
 from tokenloft_apps.usage.sharing import shared_state
 
@@ -18,7 +18,12 @@ _OF_EACH_ENGINE = [
     (GaugeMetricFamily, "kv_tokens_used", "kv_cache_used_tokens", "KV cache that running sequences hold."),
     (GaugeMetricFamily, "kv_tokens", "kv_cache_tokens", "The KV cache's size."),
     (GaugeMetricFamily, "adapters", "loaded_adapters", "Adapters in the engine's slots."),
-    (CounterMetricFamily, "preemptions", "preemptions", "Sequences that gave up their seat or their cache."),
+    (
+        CounterMetricFamily,
+        "preemptions",
+        "preemptions",
+        "Sequences that gave up their place in the batch or their cache.",
+    ),
     (CounterMetricFamily, "prompt_tokens", "prompt_tokens", "Prompt tokens, cached ones included."),
     (CounterMetricFamily, "cached_tokens", "prefix_cache_hit_tokens", "Prompt tokens found in the prefix cache."),
     (CounterMetricFamily, "generated_tokens", "generated_tokens", "Tokens generated."),
@@ -27,13 +32,13 @@ _OF_EACH_ENGINE = [
 
 class ProcessState(Collector):
     def collect(self) -> Iterator[Metric]:
-        engines = [each | {"adapters": len(each["adapters"])} for each in engine_figures()]
+        engines = [each | {"adapters": len(each["adapters"])} for each in engine_figures(get_runtime())]
         for family_type, field, name, meaning in _OF_EACH_ENGINE:
             family = family_type(f"tokenloft_{name}", meaning, labels=["model"])
             for engine in engines:
                 family.add_metric([engine["name"]], engine[field])
             yield family
-        yield GaugeMetricFamily("tokenloft_engine_up", "0 once the engine is dead or stuck.", runtime.alive)
+        yield GaugeMetricFamily("tokenloft_engine_up", "0 once the engine is dead or stuck.", get_runtime().alive)
         yield GaugeMetricFamily("tokenloft_database_up", "0 while PostgreSQL cannot be reached.", not database.outage)
         yield GaugeMetricFamily(
             "tokenloft_unsettled_requests", "Ended, and waiting for the database.", metering.count_leftovers()

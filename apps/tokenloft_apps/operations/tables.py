@@ -15,7 +15,8 @@ from django.core.management.color import no_style
 from django.db import connection, transaction
 from django.db.models import Field, Model
 
-from tokenloft_apps.operations.models import Replica, WorkerSighting
+from tokenloft_apps.operations.models import WorkerSighting
+from tokenloft_apps.registry.models import Replica
 
 Table = type[Model]
 

@@ -3,7 +3,6 @@
 from decimal import Decimal
 from typing import Any
 
-from django.urls import path
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -122,6 +121,3 @@ class ModelView(APIView):
         model = services.find_model(name)
         services.remove_model(request_actor(request), model)
         return Response(Deleted({"object": "organization.model.deleted", "id": model.name}).data)
-
-
-urlpatterns = [path("models", ModelsView.as_view()), path("models/<path:name>", ModelView.as_view())]

@@ -1,6 +1,7 @@
 from typing import ClassVar
 
 from django.db import models
+from django.db.models import JSONField
 from django.utils import timezone
 
 from tokenloft_apps.registry.prices import Prices
@@ -66,3 +67,23 @@ class ServedModel(Priced):
     @property
     def names(self) -> list[str]:
         return list(dict.fromkeys([self.name, *self.flag_aliases, *self.aliases]))
+
+
+class Replica(models.Model):
+    """A server process. It is alive while it renews `seen_at`, and the others reap it when it no longer does."""
+
+    id = models.CharField(primary_key=True, max_length=32)  # the ledger's server id
+    address = models.TextField()
+    version = models.CharField(max_length=40)
+    state = models.CharField(max_length=10)  # loading, ready, draining or failed
+    started_at = models.DateTimeField()
+    seen_at = models.DateTimeField()
+    memory_bytes = models.PositiveBigIntegerField()
+    engines = JSONField(default=list)  # see `operations.reporter.engine_figures`
+    models = JSONField(default=dict)  # by name: how far each wanted model has come, or why it failed
+
+    class Meta:
+        db_table = "operations_replica"  # as released, so that old and new replicas see each other in a rolling update
+
+    def __str__(self) -> str:
+        return self.address

@@ -6,14 +6,12 @@ from typing import Any
 
 from django.db import IntegrityError, transaction
 
-from tokenloft_apps.adapters import lookup
-from tokenloft_apps.adapters.models import Adapter
-from tokenloft_apps.adapters.services import name_taken
 from tokenloft_apps.errors import ApiError
-from tokenloft_apps.inference.runtime import ModelStatus, runtime
 from tokenloft_apps.registry.models import PRICE_COLUMNS, ServedModel
+from tokenloft_apps.registry.names import model_name_claimed, name_taken
 from tokenloft_apps.registry.prices import Prices, picodollars_per_token
-from tokenloft_apps.registry.supervisor import DISABLED, supervisor
+from tokenloft_apps.registry.runtime import DISABLED, ModelStatus, get_runtime
+from tokenloft_apps.registry.supervisor import models_changed
 from tokenloft_apps.tenants import audit
 from tokenloft_apps.tenants.audit import Actor
 
@@ -59,7 +57,7 @@ def add_model(actor: Actor, name: str, source: str, **fields: Any) -> ServedMode
 def update_model(actor: Actor, model: ServedModel, *, reload: bool = False, **changes: Any) -> None:
     """A new source, context length, dtype or template reloads the model. `enabled` loads or unloads it."""
     model.refresh_from_db(from_queryset=ServedModel.with_removed.select_for_update())
-    if model.name in supervisor.flags and changes.get("source", model.source) != model.source:
+    if model.name in get_runtime().flag_models and changes.get("source", model.source) != model.source:
         raise ApiError(400, "This model is given by a flag of `serve`. Change its source there.", param="source")
     if reload:
         changes.setdefault("enabled", True)
@@ -85,7 +83,7 @@ def set_prices(actor: Actor, model: ServedModel, per_million: dict[str, Decimal]
 
 def status_of(name: str) -> ModelStatus:
     """In this process: replicas may differ in their flags, their memory and their files."""
-    return runtime.statuses.get(name, DISABLED).copy()
+    return get_runtime().statuses.get(name, DISABLED).copy()
 
 
 def find_model(name: str) -> ServedModel:
@@ -123,14 +121,13 @@ def _check_name(name: str, model: ServedModel, param: str) -> None:
     for other in ServedModel.objects.exclude(name=model.name):
         if name in other.names and not is_left_over(other):
             raise name_taken(name, f"belongs to the model {other.name!r}", param)
-    if name in lookup.flag_adapters or Adapter.objects.filter(name=name).exists():
-        raise name_taken(name, "is an adapter's, which the model would hide", param)
+    model_name_claimed.send(ServedModel, name=name, param=param)
 
 
 def is_left_over(model: ServedModel) -> bool:
-    return model.from_flag and model.name not in supervisor.flags
+    return model.from_flag and model.name not in get_runtime().flag_models
 
 
 def _announce(actor: Actor, event: str, model: ServedModel, **details: Any) -> None:
     audit.record(actor, event, model.name, **details)
-    transaction.on_commit(supervisor.catch_up)
+    transaction.on_commit(lambda: models_changed.send(ServedModel))

@@ -1,6 +1,5 @@
 """`/v1/responses/{id}`"""
 
-from django.urls import path
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -62,9 +61,3 @@ class InputItemsView(APIView):
                 raise unknown_cursor(after)
             items = items[places[after] + 1 :]
         return page(items[: query["limit"]], has_more=len(items) > query["limit"])
-
-
-urlpatterns = [
-    path("v1/responses/<str:response_id>", ResponseView.as_view()),
-    path("v1/responses/<str:response_id>/input_items", InputItemsView.as_view()),
-]

@@ -16,7 +16,7 @@ _ROLES = ("user", "assistant", "system", "developer")
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
 
 
-class Part(msgspec.Struct):
+class ItemContent(msgspec.Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -28,12 +28,12 @@ class Item(msgspec.Struct):
     type: str | None = None
     id: str | None = None
     role: str | None = None
-    content: str | list[Part] | None = None
-    summary: list[Part] | None = None
+    content: str | list[ItemContent] | None = None
+    summary: list[ItemContent] | None = None
     call_id: str | None = None
     name: str | None = None
     arguments: str | dict[str, Any] | None = None
-    output: str | list[Part] | dict[str, Any] | None = None
+    output: str | list[ItemContent] | dict[str, Any] | None = None
 
     @property
     def kind(self) -> str:
@@ -124,7 +124,7 @@ def as_messages(instructions: str | None, items: Sequence[Json]) -> list[Message
     return messages
 
 
-def _texts(content: str | list[Part]) -> list[str]:
+def _texts(content: str | list[ItemContent]) -> list[str]:
     if isinstance(content, str):
         return [content]
     for part in content:

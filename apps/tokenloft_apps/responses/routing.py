@@ -2,7 +2,7 @@
 
 from django.urls import URLPattern, re_path
 
-from tokenloft_apps.inference.routing import Inference
+from tokenloft_apps.inference.consumers.calls import CallConsumer
 from tokenloft_apps.responses.call import ResponseCall
 
-routes: list[URLPattern] = [re_path(r"^v1/responses\Z", Inference.as_asgi(call_type=ResponseCall))]
+routes: list[URLPattern] = [re_path(r"^v1/responses\Z", CallConsumer.as_asgi(call_type=ResponseCall))]

@@ -6,7 +6,6 @@ from typing import Any
 
 from django.db.models import Q
 from django.http import StreamingHttpResponse
-from django.urls import path
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -132,11 +131,3 @@ class ExportView(APIView):
         entries = Entry.objects.filter(IS_CLOSED, period, queries.matching(query, request_caller(request)))
         headers = {"content-disposition": 'attachment; filename="usage.csv"'}
         return StreamingHttpResponse(export.csv_chunks(entries), "text/csv; charset=utf-8", headers=headers)
-
-
-urlpatterns = [
-    path("usage/completions", UsageView.as_view()),
-    path("usage/embeddings", UsageView.as_view(kind="embeddings")),
-    path("usage/export", ExportView.as_view()),
-    path("costs", CostsView.as_view()),
-]

@@ -88,7 +88,7 @@ class Budgets:
         message = f"Running requests hold the rest of this {budget.owner}'s {budget.name}, and may give some back."
         raise ApiError(429, message, code="rate_limit_exceeded", headers={"retry-after": "1"})
 
-    def hope_for(self, need: Amount) -> int:
+    def reclaimable_for(self, need: Amount) -> int:
         """What open entries hold of the budgets that are too short for `need`; 0 if all of it would not be enough."""
         short = self._short_of(need)
         if any(budget.left + held < budget.share_of(need) for budget, held in short):

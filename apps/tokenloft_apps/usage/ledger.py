@@ -28,7 +28,7 @@ SCARCE_SHARE = 4  # one grant takes at most a quarter of what a budget has left,
 
 
 @dataclass(frozen=True, kw_only=True)
-class Work:
+class AdmissionRequest:
     request_id: str
     kind: Literal["completions", "embeddings"]
     model: str
@@ -46,7 +46,7 @@ class Admission(NamedTuple):
 
 class Grant(NamedTuple):
     tokens: int
-    hope: int = 0  # with no tokens: not 0 while open entries hold enough that they may yet give back
+    reclaimable: int = 0  # with no tokens: not 0 while open entries hold enough that they may yet give back
 
 
 @dataclass(frozen=True)
@@ -62,22 +62,22 @@ class Closing:
     store: Callable[[], bool] | None = None  # stores a batch line's answer, and says whether it did
 
 
-def open_entry(caller: Caller, work: Work, demand: Demand, server_id: str) -> Admission:
+def open_entry(caller: Caller, request: AdmissionRequest, demand: Demand, server_id: str) -> Admission:
     caller.require_scope(None)
     _lock_project(id=caller.project_id)
     entry = Entry(
         started_at=timezone.now(),
-        request_id=work.request_id,
+        request_id=request.request_id,
         server_id=server_id,
-        kind=work.kind,
+        kind=request.kind,
         project_id=caller.project_id or "",
         key_id=caller.key_id,
-        model=work.model,
-        adapter=work.adapter or "",
-        prompt_tokens=work.prompt_tokens,
-        batch=work.batch,
+        model=request.model,
+        adapter=request.adapter or "",
+        prompt_tokens=request.prompt_tokens,
+        batch=request.batch,
     )
-    entry.prices = prices_of(work.model)
+    entry.prices = prices_of(request.model)
     budgets, rates = Budgets(caller, entry), Rates(caller, entry.started_at, entry.batch)
     least = _reserved(entry, granted_tokens=min(demand.tokens, 1))
     try:
@@ -111,7 +111,7 @@ def regrant(entry_id: int, generated_tokens: int, kept_tokens: int, demand: Dema
     Entry.objects.filter(id=entry_id).update(granted_tokens=kept_tokens + tokens, generated_tokens=generated_tokens)
     if tokens or not demand.tokens:
         return Grant(tokens)
-    return Grant(0, Budgets(caller, entry).hope_for(_generation(entry, 1)))
+    return Grant(0, Budgets(caller, entry).reclaimable_for(_generation(entry, 1)))
 
 
 def close_entry(closing: Closing) -> bool:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -15,16 +14,16 @@ from typing import Literal, Protocol
 from django.db import Error, connection
 
 from tokenloft_apps import database
+from tokenloft_apps.registry.replicas import SERVER_ID
 from tokenloft_apps.tenants.caller import Caller
 from tokenloft_apps.usage import ledger
 from tokenloft_apps.usage.allowances import Allowance, demand_of, divide
-from tokenloft_apps.usage.ledger import Admission, Closing, Grant, Outcome, Work
+from tokenloft_apps.usage.ledger import Admission, AdmissionRequest, Closing, Grant, Outcome
 
-__all__ = ["Control", "Meter", "Work", "admit"]
+__all__ = ["AdmissionRequest", "Control", "Meter", "admit"]
 
 logger = logging.getLogger(__name__)
 
-SERVER_ID = secrets.token_hex(16)
 FIRST_POLL_SECONDS, LAST_POLL_SECONDS = 0.02, 1.0
 PATIENCE_SECONDS = 30.0  # how long a paused sequence waits for grants that their holders neither use nor return
 GRANT_ATTEMPTS = 3
@@ -44,14 +43,14 @@ class Control(Protocol):
         """End with an error once the allowance is used."""
 
 
-async def admit(caller: Caller, work: Work) -> "Meter":
+async def admit(caller: Caller, request: AdmissionRequest) -> "Meter":
     """Take a slot and a first grant, or raise ApiError. The meter must be settled, however the request ends."""
     started = time.monotonic()
-    allowances = [Allowance(max_tokens) for max_tokens in work.max_tokens]
+    allowances = [Allowance(max_tokens) for max_tokens in request.max_tokens]
     written: list[Admission] = []
 
     def open_entry() -> Admission:
-        written.append(ledger.open_entry(caller, work, demand_of(allowances), SERVER_ID))
+        written.append(ledger.open_entry(caller, request, demand_of(allowances), SERVER_ID))
         return written[0]
 
     def undo_if_in_doubt(attempt: Future[Admission]) -> None:
@@ -67,7 +66,7 @@ async def admit(caller: Caller, work: Work) -> "Meter":
         opening.add_done_callback(partial(_undo_admission, caller))
         raise
     except Error as error:
-        logger.error("Cannot admit %s, because the database failed: %s", work.request_id, error)
+        logger.error("Cannot admit %s, because the database failed: %s", request.request_id, error)
         raise database.unavailable() from error
     return Meter(caller, admission, allowances, started)
 
@@ -154,7 +153,7 @@ class Meter:
             self._supplier = asyncio.create_task(self._supply(self._control))
 
     async def _supply(self, control: Control) -> None:
-        poll_seconds, last_hope, hopeful_since = FIRST_POLL_SECONDS, 0, time.monotonic()
+        poll_seconds, last_reclaimable, unchanged_since = FIRST_POLL_SECONDS, 0, time.monotonic()
         while self._news.is_set() or any(sequence.is_low for sequence in self._sequences):
             self._news.clear()
             grant = await self._draw()
@@ -164,13 +163,15 @@ class Meter:
             for index, tokens in divide(grant.tokens, self._sequences).items():
                 control.extend(index, tokens)
             if grant.tokens or not any(sequence.is_low for sequence in self._sequences):
-                poll_seconds, last_hope = FIRST_POLL_SECONDS, 0
+                poll_seconds, last_reclaimable = FIRST_POLL_SECONDS, 0
                 continue
             if self._news.is_set():  # the answer is about an earlier state
                 continue
-            if grant.hope != last_hope or not any(each.is_low and each.left <= 0 for each in self._sequences):
-                last_hope, hopeful_since = grant.hope, time.monotonic()
-            if not grant.hope or time.monotonic() - hopeful_since > PATIENCE_SECONDS:
+            if grant.reclaimable != last_reclaimable or not any(
+                each.is_low and each.left <= 0 for each in self._sequences
+            ):
+                last_reclaimable, unchanged_since = grant.reclaimable, time.monotonic()
+            if not grant.reclaimable or time.monotonic() - unchanged_since > PATIENCE_SECONDS:
                 self._end(control.cap)
                 return
             # Holders may be on other replicas, so there is nothing to be woken by but this request's own progress.

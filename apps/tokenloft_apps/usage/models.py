@@ -13,7 +13,7 @@ IS_OPEN = Q(server_id__isnull=False)
 IS_CLOSED = Q(server_id__isnull=True)
 
 
-class Usage(Priced):
+class UsageRecord(Priced):
     """What a ledger row and a roll-up share, so that a report reads both alike."""
 
     started_at = models.DateTimeField()
@@ -37,7 +37,7 @@ class Usage(Priced):
         return self.prices.cost(self.prompt_tokens, self.cached_tokens, self.generated_tokens)
 
 
-class Entry(Usage):
+class Entry(UsageRecord):
     """One request in the ledger. While open it is also the request's concurrency slot and its hold on the budgets."""
 
     request_id = models.TextField()
@@ -61,7 +61,7 @@ class Entry(Usage):
         return self.request_id
 
 
-class Rollup(Usage):
+class Rollup(UsageRecord):
     """The sum of the closed entries that share a minute, hour or day and every dimension."""
 
     seconds = models.PositiveIntegerField()
@@ -97,11 +97,3 @@ class RateBucket(models.Model):
 
     def __str__(self) -> str:
         return self.id
-
-
-class Heartbeat(models.Model):
-    server_id = models.CharField(primary_key=True, max_length=32)
-    seen_at = models.DateTimeField()
-
-    def __str__(self) -> str:
-        return self.server_id

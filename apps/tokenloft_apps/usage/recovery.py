@@ -9,8 +9,9 @@ from django.conf import settings
 from django.utils import timezone
 
 from tokenloft_apps import database
+from tokenloft_apps.registry.models import Replica
 from tokenloft_apps.usage import ledger
-from tokenloft_apps.usage.models import IS_OPEN, Entry, Heartbeat
+from tokenloft_apps.usage.models import IS_OPEN, Entry
 
 LEASE = timedelta(seconds=settings.LEASE_SECONDS)
 
@@ -25,17 +26,13 @@ def hold_life_lock(server_id: str) -> IO[str]:
 
 
 def has_another_home(server_id: str) -> bool:
-    return Heartbeat.objects.filter(server_id=server_id).exists() and not _lock_path(server_id).exists()
-
-
-def beat(server_id: str) -> None:
-    Heartbeat.objects.update_or_create(server_id=server_id, defaults={"seen_at": timezone.now()})
+    return not _lock_path(server_id).exists()
 
 
 def dead_servers(trust_leases: bool) -> set[str]:
     # Entries first: a server beats before it admits, so none that is alive can be missed by the next query.
     with_entries = set(Entry.objects.filter(IS_OPEN).values_list("server_id", flat=True))
-    seen = dict(Heartbeat.objects.values_list("server_id", "seen_at"))
+    seen = dict(Replica.objects.values_list("id", "seen_at"))
     expired = timezone.now() - LEASE
     return {
         server_id
@@ -44,7 +41,7 @@ def dead_servers(trust_leases: bool) -> set[str]:
     }
 
 
-async def bury(server_id: str) -> int:
+async def reap(server_id: str) -> int:
     """Close a server's open entries as interrupted, and forget it. Returns how many there were."""
     left_open = Entry.objects.filter(IS_OPEN, server_id=server_id).values_list("id", flat=True)
     entry_ids = await database.read(lambda: list(left_open))
@@ -55,7 +52,7 @@ async def bury(server_id: str) -> int:
 
 
 def _forget(server_id: str) -> None:
-    Heartbeat.objects.filter(server_id=server_id).delete()
+    Replica.objects.filter(id=server_id).delete()
     _lock_path(server_id).unlink(missing_ok=True)
 
 

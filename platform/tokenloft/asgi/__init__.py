@@ -13,17 +13,17 @@ from tokenloft.asgi.cors import Cors, CorsPolicy  # noqa: E402
 from tokenloft.asgi.edge import JsonErrors, RequestIds, TidyPaths  # noqa: E402
 from tokenloft.asgi.observed import Observed  # noqa: E402
 from tokenloft.asgi.router import Router  # noqa: E402
+from tokenloft.discovery import app_modules  # noqa: E402
 from tokenloft.messages import Application  # noqa: E402
-from tokenloft_apps.dashboard import routing as dashboard  # noqa: E402
-from tokenloft_apps.inference import routing as inference  # noqa: E402
-from tokenloft_apps.operations import routing as operations  # noqa: E402
-from tokenloft_apps.responses import routing as responses  # noqa: E402
 
 __all__ = ["CorsPolicy", "application", "build_application"]
 
 
 def build_application(cors: CorsPolicy) -> Application:
-    router = Router([*inference.routes, *responses.routes, *operations.routes, *dashboard.routes], dashboard.sockets)
+    """An app's `routing` module lists its HTTP consumers in `routes`, and any WebSocket consumers in `sockets`."""
+    modules = app_modules("routing")
+    routes = [route for module in modules for route in module.routes]
+    router = Router(routes, [socket for module in modules for socket in getattr(module, "sockets", ())])
     return RequestIds(Observed(Cors(JsonErrors(TidyPaths(BodyLimits(router, router.is_inference))), cors)))
 
 

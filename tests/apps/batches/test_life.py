@@ -16,7 +16,7 @@ from tokenloft_apps.batches.lines import Answer
 from tokenloft_apps.batches.models import Batch, File, Line
 from tokenloft_apps.batches.validation import Validation
 from tokenloft_apps.inference import pipeline
-from tokenloft_apps.usage.models import Heartbeat
+from tokenloft_apps.registry import replicas
 
 THREE = "\n".join(map(line, "abc"))
 
@@ -38,7 +38,7 @@ def read(sdk, file_id):
 
 @pytest.fixture
 def batch(sdk):
-    Heartbeat.objects.create(server_id="alive", seen_at=timezone.now())
+    replicas.renew_lease("alive")
     return advanced(sdk, create(sdk, THREE, output_expires_after={"anchor": "created_at", "seconds": 7200}))
 
 

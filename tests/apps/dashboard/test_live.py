@@ -10,8 +10,7 @@ from django.utils import timezone
 from tokenloft.asgi import application
 from tokenloft_apps import database
 from tokenloft_apps.dashboard import live
-from tokenloft_apps.operations.models import Replica
-from tokenloft_apps.registry.models import ServedModel
+from tokenloft_apps.registry.models import Replica, ServedModel
 
 pytestmark = pytest.mark.django_db(transaction=True)
 OWN = "https://loft.test"

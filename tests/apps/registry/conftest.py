@@ -1,12 +1,11 @@
 import pytest
+from django.apps import apps
 
-from tokenloft_apps.inference.runtime import Runtime, runtime
-from tokenloft_apps.registry.supervisor import Supervisor, supervisor
+from tokenloft_apps.registry.runtime import Runtime
 
 
 @pytest.fixture(autouse=True)
-def new_process(monkeypatch):
-    """The runtime and the supervisor as a process starts with them, and as they were again afterwards."""
-    for shared, fresh in (runtime, Runtime()), (supervisor, Supervisor()):
-        for name, value in vars(fresh).items():
-            monkeypatch.setattr(shared, name, value)
+def runtime(monkeypatch):
+    """A runtime of the test's own, which the views find as they do the server's."""
+    monkeypatch.setattr(apps.get_app_config("registry"), "runtime", fresh := Runtime())
+    return fresh

@@ -4,13 +4,12 @@ from tokenloft_apps.adapters import lookup
 from tokenloft_apps.registry import services
 from tokenloft_apps.registry.models import ServedModel
 from tokenloft_apps.registry.prices import Prices
-from tokenloft_apps.registry.supervisor import supervisor
 from tokenloft_apps.tenants.models import AuditEvent
 
 
 @pytest.fixture(autouse=True)
-def served(project, new_process):
-    supervisor.flags["org/model:1"] = None
+def served(project, runtime):
+    runtime.flag_models = frozenset(["org/model:1"])
     services.declare_flag_model(["org/model:1", "alias"], "a/source")
 
 

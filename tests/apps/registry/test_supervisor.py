@@ -10,10 +10,9 @@ import pytest
 from tokenloft_apps import database
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.inference import targets
-from tokenloft_apps.inference.runtime import runtime
 from tokenloft_apps.registry import engines, services
 from tokenloft_apps.registry.models import ServedModel
-from tokenloft_apps.registry.supervisor import Recipe, Wish, supervisor
+from tokenloft_apps.registry.supervisor import DesiredModel, EngineSpec, Supervisor
 from tokenloft_apps.tenants.caller import Caller
 from tokenloft_engine import EngineConfig, ModelError, OutOfRoomError
 from tokenloft_engine.models import footprint
@@ -23,15 +22,20 @@ CALLER = Caller("key", "project")
 
 
 @pytest.fixture
-async def start(project, checkpoints):
+async def start(project, checkpoints, runtime):
+    supervisors = []
+
     async def start(source=None):
         source = str(source or checkpoints("llama"))
         await database.write(services.declare_flag_model, ["m"], source)
-        await supervisor.start([Wish(("m",), Recipe(source, CONFIG))], CONFIG)
+        supervisors.append(Supervisor(runtime, [DesiredModel(("m",), EngineSpec(source, CONFIG))], CONFIG))
+        await supervisors[-1].start()
         runtime.started = True
+        return supervisors[-1]
 
     yield start
-    supervisor.stop()
+    for supervisor in supervisors:
+        supervisor.stop()
     await runtime.stop()
 
 
@@ -95,7 +99,7 @@ async def test_a_load_shows_its_progress_and_can_be_called_off(start, change, ch
     assert await refusal("new") == 404
 
 
-async def test_settings_reload_the_model_and_names_and_prices_do_not(start, change):
+async def test_settings_reload_the_model_and_names_and_prices_do_not(start, runtime, change):
     await start()
     before = runtime.find("m")
     assert (await change("/m", aliases=["other"], prices={"input": 1}))["status"] == "ready"
@@ -109,15 +113,14 @@ async def test_settings_reload_the_model_and_names_and_prices_do_not(start, chan
     assert engine.chat_template.render([{"role": "user", "content": "Hi"}]) == "42"
 
 
-async def test_a_failed_reload_leaves_the_model_serving_and_cannot_stop_the_next_start(start, change):
-    await start()
+async def test_a_failed_reload_leaves_the_model_serving_and_cannot_stop_the_next_start(start, runtime, change):
+    supervisor = await start()
     before = runtime.find("m")
     await change("/m", chat_template="{% if %}")
     assert "error in line 1" in (await settled("m"))["reason"]
     assert runtime.find("m") is before
 
     supervisor.stop()
-    supervisor.__init__()
     await start()
     assert (services.status_of("m")["status"], runtime.models) == ("failed", ())
     await change("/m", chat_template=None)
@@ -129,7 +132,9 @@ async def test_a_flag_that_cannot_load_stops_the_start(start):
         await start("/no/such/folder")
 
 
-async def test_failures_name_their_cause_and_disturb_no_other(start, change, checkpoints, tmp_path, monkeypatch):
+async def test_failures_name_their_cause_and_disturb_no_other(
+    start, runtime, change, checkpoints, tmp_path, monkeypatch
+):
     await start()
     before, folder = runtime.find("m"), shutil.copytree(checkpoints("gpt2"), tmp_path / "model")
     weights = (folder / "model.safetensors").read_bytes()
@@ -148,7 +153,7 @@ async def test_failures_name_their_cause_and_disturb_no_other(start, change, che
     assert runtime.models[0] is before
 
 
-async def test_unloading_waits_for_open_requests_and_then_drops_the_engine(start, change):
+async def test_unloading_waits_for_open_requests_and_then_drops_the_engine(start, runtime, change):
     await start()
     engine = weakref.ref(runtime.find("m").engine)
     with runtime.find("m").in_use():
@@ -160,7 +165,7 @@ async def test_unloading_waits_for_open_requests_and_then_drops_the_engine(start
     assert engine() is None
 
 
-async def test_a_reload_that_does_not_fit_beside_the_old_engine_takes_its_place(start, change, monkeypatch):
+async def test_a_reload_that_does_not_fit_beside_the_old_engine_takes_its_place(start, runtime, change, monkeypatch):
     await start()
     old, build = weakref.ref(runtime.find("m").engine), engines._build
 
@@ -174,7 +179,7 @@ async def test_a_reload_that_does_not_fit_beside_the_old_engine_takes_its_place(
     assert (await settled("m"))["status"] == "ready"
 
 
-async def test_another_replicas_changes_arrive_but_not_its_flags(start, checkpoints):
+async def test_another_replicas_changes_arrive_but_not_its_flags(start, runtime, checkpoints):
     await start()
     await database.write(services.declare_flag_model, ["theirs"], str(checkpoints("gpt2")))
     await database.write(lambda: ServedModel.objects.create(name="new", source=str(checkpoints("gpt2"))))

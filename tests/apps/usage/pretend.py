@@ -5,13 +5,13 @@ import asyncio
 from tokenloft_apps import database
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.tenants.authentication import authenticate
-from tokenloft_apps.usage.metering import Work, admit
+from tokenloft_apps.usage.metering import AdmissionRequest, admit
 from tokenloft_apps.usage.models import Entry
 
 
 def work(prompt=4, max_tokens=(36,), **fields):
     fields = {"request_id": "req_test", "kind": "completions", "model": "m", **fields}
-    return Work(prompt_tokens=prompt, max_tokens=max_tokens, **fields)
+    return AdmissionRequest(prompt_tokens=prompt, max_tokens=max_tokens, **fields)
 
 
 async def caller_for(issued):

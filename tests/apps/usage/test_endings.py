@@ -9,8 +9,10 @@ from django.db import OperationalError, transaction
 
 from tests.apps.usage.pretend import begin, caller_for, complete, entries, work
 from tokenloft_apps import database
-from tokenloft_apps.operations import duties
-from tokenloft_apps.usage import background, ledger, metering, recovery
+from tokenloft_apps.operations.duties import Duties
+from tokenloft_apps.registry import replicas
+from tokenloft_apps.registry.runtime import Runtime
+from tokenloft_apps.usage import heartbeat, ledger, metering, recovery
 from tokenloft_apps.usage.allowances import GRANT_TOKENS
 
 
@@ -140,7 +142,7 @@ async def test_an_admission_whose_commit_went_unanswered_is_undone(key_with, mon
 async def begin_on(server_id, key, monkeypatch):
     with monkeypatch.context() as elsewhere:
         elsewhere.setattr(metering, "SERVER_ID", server_id)
-        await database.write(recovery.beat, server_id)
+        await database.write(replicas.renew_lease, server_id)
         return await begin(key, 4, (8000,))
 
 
@@ -150,10 +152,10 @@ async def test_a_restart_frees_a_crashed_servers_slot_and_bills_its_grant(key_wi
         await begin_on("crashed", key, monkeypatch)
     with recovery.hold_life_lock("alive"):
         await begin_on("alive", key, monkeypatch)
-        await background.start()
+        await (beating := heartbeat.Heartbeat()).start()
         assert [figures(entry) for entry in await entries()] == [("interrupted", 4, 0, GRANT_TOKENS), ("", 4, 0, 0)]
         await begin(key)
-        await background.stop()
+        await beating.stop()
     assert [entry.outcome for entry in await entries()] == ["interrupted", "", "interrupted"]
 
 
@@ -163,22 +165,22 @@ async def test_a_silent_replica_loses_its_lease_and_may_generate_no_more(key_wit
     clock.advance(seconds=16)
     await begin_on("beating", key, monkeypatch)
     assert await database.read(recovery.dead_servers, False) == set()
-    monkeypatch.setattr(background, "BEAT_SECONDS", 0.01)
+    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 0.01)
     monkeypatch.setattr(recovery, "LEASE", recovery.LEASE / 30)
-    await background.start()
+    await (beating := heartbeat.Heartbeat()).start()
 
     async def recovered():
         return (await entries())[0].outcome
 
     await until(recovered)
-    await background.stop()
+    await beating.stop()
     assert ((await silent.run()).made, silent.endings) == ([GRANT_TOKENS], ["error"])
     assert [figures(entry) for entry in await entries()] == [("interrupted", 4, 0, GRANT_TOKENS), ("", 4, 0, 0)]
 
 
 async def test_with_no_broker_the_server_runs_the_schedule(key_with):
     await complete(await key_with())
-    await duties.start(port=0)
+    await (duties := Duties(Runtime(), port=0)).start()
 
     async def rolled_up():
         return (await entries())[0].rolled_up

@@ -90,7 +90,7 @@ class Tenant(RuleBasedStateMachine):
         self.runner.close()  # which ends every task, as a kill would
         self.runner = asyncio.Runner()
         self.runner.run(database.write(lambda: None))
-        self.runner.run(recovery.bury(metering.SERVER_ID))
+        self.runner.run(recovery.reap(metering.SERVER_ID))
         for request in self.running():
             request.outcome = "interrupted"
 

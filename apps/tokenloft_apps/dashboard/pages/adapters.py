@@ -14,13 +14,13 @@ from unfold import widgets
 
 from tokenloft_apps.adapters import lookup, services, uploads
 from tokenloft_apps.adapters.api import base_for
-from tokenloft_apps.adapters.lookup import Usable
+from tokenloft_apps.adapters.lookup import ResolvedAdapter
 from tokenloft_apps.adapters.models import MAX_NAME_LENGTH, Adapter
 from tokenloft_apps.dashboard import cells
 from tokenloft_apps.dashboard.base import Command, ProjectAdminBase, actor_of, is_operator
 from tokenloft_apps.dashboard.fields import Text
 from tokenloft_apps.dashboard.filters import ProjectFilter
-from tokenloft_apps.inference.runtime import runtime
+from tokenloft_apps.registry.runtime import get_runtime
 from tokenloft_apps.tenants.authentication import caller_of
 from tokenloft_apps.tenants.models import DEFAULT_PROJECT_ID, ApiKey, Project
 from tokenloft_apps.tenants.users import projects_of
@@ -61,7 +61,7 @@ class UploadForm(forms.Form):
         fields["project"].queryset = projects
         fields["base_model"].choices = [
             (model.name, model.name)
-            for model in runtime.models
+            for model in get_runtime().models
             if model.engine.model.generates
             and (is_operator(request) or any(caller.may_use_any(model.names) for caller in callers))
         ]
@@ -196,10 +196,12 @@ class AdapterAdmin(ProjectAdminBase):
 
     @admin.display(ordering="name")
     def adapter(self, adapter: Adapter) -> str:
-        return cells.two_lines(adapter.name, Usable.of(adapter).why_unusable or f"on {adapter.current.base_model}")
+        return cells.two_lines(
+            adapter.name, ResolvedAdapter.of(adapter).why_unusable or f"on {adapter.current.base_model}"
+        )
 
     def status(self, adapter: Adapter) -> str:
-        reason = Usable.of(adapter).why_unusable
+        reason = ResolvedAdapter.of(adapter).why_unusable
         return cells.two_lines(cells.badge("unavailable", "bad"), reason) if reason else cells.badge("ready", "good")
 
     @admin.display(ordering="project__name")

@@ -15,7 +15,7 @@ from tokenloft_apps.dashboard.fields import Dollars, Names, Text, changes_in
 from tokenloft_apps.registry import services
 from tokenloft_apps.registry.models import DTYPES, PRICE_COLUMNS, ServedModel
 from tokenloft_apps.registry.prices import MAX_PRICE, PRICE_DECIMALS, Prices, dollars_per_million
-from tokenloft_apps.registry.supervisor import supervisor
+from tokenloft_apps.registry.runtime import get_runtime
 
 _price = partial(Dollars, PRICE_DECIMALS, MAX_PRICE)
 
@@ -124,7 +124,7 @@ class ModelAdmin(AdminBase):
     ]
 
     def get_readonly_fields(self, request: HttpRequest, obj: ServedModel | None = None) -> Sequence[str]:
-        return [] if obj is None else ["name", "source"] if obj.name in supervisor.flags else ["name"]
+        return [] if obj is None else ["name", "source"] if obj.name in get_runtime().flag_models else ["name"]
 
     def save_model(self, request: HttpRequest, obj: ServedModel, form: forms.BaseForm, change: bool) -> None:
         changes = changes_in(form)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from tokenloft_apps.errors import ApiError
-from tokenloft_apps.inference.runtime import runtime
 from tokenloft_apps.inference.targets import Target
 from tokenloft_apps.inference.wire.generation import GenerationBody
 from tokenloft_apps.inference.wire.logprobs import LogprobWriter
 from tokenloft_apps.inference.wire.prompts import PromptBody
+from tokenloft_apps.registry.runtime import get_runtime
 from tokenloft_apps.tenants.caller import Caller
 from tokenloft_engine import Delta, Request
 
@@ -101,7 +101,7 @@ class GenerationCall(StreamingCall):
     @property
     def logprob_writer(self) -> LogprobWriter:
         as_ids = self.body.return_tokens_as_token_ids
-        as_ids = runtime.options.return_tokens_as_token_ids if as_ids is None else as_ids
+        as_ids = get_runtime().options.return_tokens_as_token_ids if as_ids is None else as_ids
         return LogprobWriter(self.target.base.engine.tokenizer, as_ids)
 
     @abstractmethod

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import msgspec
 
 from tokenloft_apps.inference.calls.base import GenerationCall, Json
-from tokenloft_apps.inference.runtime import runtime
 from tokenloft_apps.inference.wire.generation import GenerationBody
 from tokenloft_apps.inference.wire.messages import Messages, Tool, Tools, encode_rendered, render, starts_a_new_turn
 from tokenloft_apps.inference.wire.parsing import invalid
+from tokenloft_apps.registry.runtime import get_runtime
 from tokenloft_engine import Delta, Request
 from tokenloft_engine.text import reasoning
 from tokenloft_engine.text.reply import ReplyParser
@@ -99,7 +99,7 @@ class ChatCall(GenerationCall):
 
         prompt, last = render(engine, body.messages, body), body.messages[-1]
         ids = body.token_ids(engine, prompt, "messages", self.target.virtual_tokens + (body.token_limit or 1))
-        self._role = runtime.options.response_role if starts_a_new_turn(body) else last.role
+        self._role = get_runtime().options.response_role if starts_a_new_turn(body) else last.role
         self._echo = last.text if body.echo and last.role == self._role else ""
         self._begun: set[int] = set()
 

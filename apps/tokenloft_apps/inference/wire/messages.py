@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol
 
 import msgspec
 
-from tokenloft_apps.inference.runtime import runtime
 from tokenloft_apps.inference.wire.parsing import invalid
+from tokenloft_apps.registry.runtime import get_runtime
 
 if TYPE_CHECKING:
     from tokenloft_engine import Engine
@@ -16,7 +16,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 
 
-class Part(msgspec.Struct):
+class ContentPart(msgspec.Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -34,7 +34,7 @@ class ToolCall(msgspec.Struct):
 
 class Message(msgspec.Struct):
     role: str
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
@@ -50,7 +50,7 @@ class Message(msgspec.Struct):
         return "\n".join(part.text or part.refusal or "" for part in self.content)
 
     def for_template(self) -> dict[str, Any]:
-        if self.role not in (*_ROLES, runtime.options.response_role):
+        if self.role not in (*_ROLES, get_runtime().options.response_role):
             raise invalid("messages", f"the role {self.role[:40]!r} is none of {', '.join(_ROLES)}.")
         calls = [
             {

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from django.conf import settings
+from django.utils.module_loading import import_string
 from rest_framework import serializers
 
 from tokenloft_apps.schemas import ClosedSchema, Schema
 from tokenloft_apps.tenants.models import MAX_LIMIT, MAX_SPEND_CENTS, ApiKey, Project
-from tokenloft_apps.usage.budgets import is_spend_limit_reached
 
 
 def _limit() -> serializers.IntegerField:
@@ -43,7 +44,7 @@ class SpendLimit(SpendLimitChange):
 def spend_limit_of(owner: ApiKey | Project) -> dict[str, Any] | None:
     if (cents := owner.spend_limit_cents) is None:
         return None
-    status = "enforcing" if is_spend_limit_reached(owner.id, cents) else "inactive"
+    status = "enforcing" if import_string(settings.SPEND_LIMIT_CHECK)(owner.id, cents) else "inactive"
     return SpendLimit({"threshold_amount": cents, "enforcement": {"status": status}}).data
 
 

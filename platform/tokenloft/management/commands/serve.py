@@ -6,7 +6,8 @@ from typing import Any
 from django.conf import settings
 from django.core.management import BaseCommand, CommandError, CommandParser, call_command
 
-from tokenloft.serving.flags import add_flags, settle_flags
+from tokenloft.serve_command.flags import add_flags, settle_flags
+from tokenloft_apps.registry.runtime import get_runtime
 from tokenloft_apps.tenants.bootstrap import accept_flag_keys
 from tokenloft_engine import ModelError
 
@@ -20,12 +21,12 @@ class Command(BaseCommand):
     def handle(self, *args: Any, **options: Any) -> None:
         # Not at the top: importing Daphne installs an event loop, which `--help` has no use for.
         from tokenloft.asgi import CorsPolicy, build_application
-        from tokenloft.server import run_server
-        from tokenloft.serving.service import Service
+        from tokenloft.http_server import run_server
+        from tokenloft.serve_command.service import Service
 
         try:
             flags = settle_flags(options, os.environ)
-            service = Service(flags)
+            service = Service(flags, get_runtime())
             call_command("migrate", verbosity=0, interactive=False)
             accept_flag_keys(flags.api_key, flags.admin_key)
         except ValueError as error:

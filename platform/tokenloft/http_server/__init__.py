@@ -10,6 +10,6 @@
 This overrides internals of Daphne and Twisted, which is why both are pinned.
 """
 
-from tokenloft.server.lifecycle import ListenError, run_server
+from tokenloft.http_server.lifecycle import ListenError, run_server
 
 __all__ = ["ListenError", "run_server"]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tokenloft_apps.inference.runtime import Options
+from tokenloft_apps.registry.runtime import Options
 from tokenloft_engine import EngineConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

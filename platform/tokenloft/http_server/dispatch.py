@@ -7,8 +7,8 @@ from typing import Any
 
 import daphne.server  # installs Twisted's asyncio reactor, so it comes before all else from Twisted
 
+from tokenloft.http_server.connection import StreamingRequest
 from tokenloft.messages import Application, Message, Scope
-from tokenloft.server.connection import Request
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class Server(daphne.server.Server):
         self.open_requests: set[asyncio.Task[None]] = set()
 
     def create_application(self, protocol: Any, scope: Scope) -> Any:
-        if not isinstance(protocol, Request):
+        if not isinstance(protocol, StreamingRequest):
             return super().create_application(protocol, scope)
         if protocol.body_pending:
             protocol.content.close()  # keeps Daphne from queueing it as the whole body
@@ -34,7 +34,7 @@ class Server(daphne.server.Server):
         task.add_done_callback(self.open_requests.discard)
         return asyncio.Queue()
 
-    async def _answer(self, request: Request, scope: Scope) -> None:
+    async def _answer(self, request: StreamingRequest, scope: Scope) -> None:
         try:
             await self.application(scope, request.receive, partial(self._send, request))
         except Exception:
@@ -42,7 +42,7 @@ class Server(daphne.server.Server):
         finally:
             request.basic_error(500, b"", "The server failed before it could answer.")  # unless the reply is whole
 
-    async def _send(self, request: Request, message: Message) -> None:
+    async def _send(self, request: StreamingRequest, message: Message) -> None:
         # A large body goes in pieces, so that a slow reader's progress shows and only a stalled one is dropped.
         body = message.get("body", b"")
         last_piece = max(len(body) - 1, 0) // WRITE_BYTES * WRITE_BYTES
@@ -50,7 +50,7 @@ class Server(daphne.server.Server):
             await self._write(request, {**message, "body": body[start : start + WRITE_BYTES], "more_body": True})
         await self._write(request, {**message, "body": body[last_piece:]} if last_piece else message)
 
-    async def _write(self, request: Request, message: Message) -> None:
+    async def _write(self, request: StreamingRequest, message: Message) -> None:
         if not request.is_over and not request.channel.writable.is_set():
             try:
                 await asyncio.wait_for(request.channel.writable.wait(), self.stall_seconds)

@@ -7,18 +7,18 @@ import sys
 from argparse import Namespace
 from dataclasses import fields, replace
 
-from tokenloft.serving.flags import ENGINE_FLAGS
-from tokenloft.serving.welcome import welcome
+from tokenloft.serve_command.flags import ENGINE_FLAGS
+from tokenloft.serve_command.welcome import welcome
 from tokenloft_apps import database
 from tokenloft_apps.adapters import residency
 from tokenloft_apps.adapters.services import add_flag_adapter
-from tokenloft_apps.batches.runner import Runner
+from tokenloft_apps.batches.dispatcher import BatchDispatcher
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.inference import pipeline
-from tokenloft_apps.inference.runtime import BaseModel, Options, runtime
-from tokenloft_apps.operations import duties
+from tokenloft_apps.operations.duties import Duties
+from tokenloft_apps.registry.runtime import LoadedModel, Options, Runtime
 from tokenloft_apps.registry.services import declare_flag_model
-from tokenloft_apps.registry.supervisor import Recipe, Wish, supervisor
+from tokenloft_apps.registry.supervisor import DesiredModel, EngineSpec, Supervisor
 from tokenloft_engine import EngineConfig, ModelError
 from tokenloft_engine.text.chat import read_template
 
@@ -28,11 +28,11 @@ _SETTLING_SECONDS = 5.0
 
 
 class Service:
-    def __init__(self, flags: Namespace) -> None:
+    def __init__(self, flags: Namespace, runtime: Runtime) -> None:
         """Raises ValueError for flags that cannot work, before anything slow has begun."""
-        self._flags = flags
+        self._flags, self._runtime = flags, runtime
         self._sweeper: asyncio.Task[None] | None = None
-        self._batches: Runner | None = None
+        self._batches: BatchDispatcher | None = None
         first_names, other_sources = tuple(flags.served_model_name or flags.model[:1]), flags.model[1:]
         names = [*first_names, *other_sources]
         if twice := [name for name in names if names.count(name) > 1]:
@@ -48,42 +48,45 @@ class Service:
         share = config.kv_memory_fraction / len(flags.model)
         self._config = replace(config, chat_template=None, kv_memory_fraction=share)
         first_config = replace(self._config, chat_template=config.chat_template and read_template(config.chat_template))
-        self._models = [Wish(first_names, Recipe(flags.model[0], first_config))]
-        self._models += [Wish((source,), Recipe(source, self._config)) for source in other_sources]
+        self._models = [DesiredModel(first_names, EngineSpec(flags.model[0], first_config))]
+        self._models += [DesiredModel((source,), EngineSpec(source, self._config)) for source in other_sources]
         runtime.options = Options(**{field.name: getattr(flags, field.name) for field in fields(Options)})
+        self._supervisor = Supervisor(runtime, self._models, self._config)
+        self._duties = Duties(runtime, flags.port)
 
     async def start(self) -> None:
-        await duties.start(self._flags.port)
-        for names, recipe in self._models:
-            await database.write(declare_flag_model, names, recipe.source)
-        await supervisor.start(self._models, self._config)
-        first = runtime.find(self._models[0].names[0])  # None if the dashboard has unloaded it, or set it up wrongly
+        await self._duties.start()
+        for names, spec in self._models:
+            await database.write(declare_flag_model, names, spec.source)
+        await self._supervisor.start()
+        # It is None if the dashboard has unloaded the model, or set it up wrongly.
+        first = self._runtime.find(self._models[0].names[0])
         if first:
             await asyncio.to_thread(self._add_flag_adapters, first)
         elif self._adapters:
             logger.error("The adapters given by flag are left out, because their model is not loaded.")
-        self._sweeper = asyncio.create_task(residency.keep_sweeping())
+        self._sweeper = asyncio.create_task(residency.keep_sweeping(self._runtime))
 
         gc.freeze()  # or each full collection would walk all of torch and transformers, and pause every stream
         sys.setswitchinterval(0.001)  # the longest that a step waits for the GIL, each time, beside a busy event loop
         await database.write(welcome, self._flags, first)
-        runtime.started = True
-        self._batches = Runner(seats=self._config.max_num_seqs)
+        self._runtime.started = True
+        self._batches = BatchDispatcher(self._runtime, max_running_lines=self._config.max_num_seqs)
 
     def drain(self) -> None:
-        runtime.draining = True
+        self._runtime.draining = True
 
     async def stop(self) -> None:
         if self._batches:
             await self._batches.stop()
         if self._sweeper:
             self._sweeper.cancel()
-        supervisor.stop()
-        await runtime.stop()
+        self._supervisor.stop()
+        await self._runtime.stop()
         await pipeline.wait_until_settled(_SETTLING_SECONDS)
-        await duties.stop()
+        await self._duties.stop()
 
-    def _add_flag_adapters(self, base: BaseModel) -> None:
+    def _add_flag_adapters(self, base: LoadedModel) -> None:
         for kind, text in self._adapters:
             name, _, source = text.partition("=")
             try:

@@ -1,4 +1,4 @@
-"""All settings. What differs between installs comes from the environment."""
+"""Django itself, and what it stands on: the database, Redis, storage, the proxy and the log."""
 
 from typing import Any
 from urllib.parse import urlsplit
@@ -30,6 +30,7 @@ CSRF_TRUSTED_ORIGINS = env.list("TOKENLOFT_CSRF_TRUSTED_ORIGINS", default=[])
 
 # Behind a proxy
 _public = urlsplit(env.str("TOKENLOFT_PUBLIC_URL", ""))
+PUBLIC_URL = _public.geturl().rstrip("/")
 if _public.geturl():
     if _public.scheme not in ("http", "https") or not _public.hostname or _public.path.strip("/"):
         raise ImproperlyConfigured("TOKENLOFT_PUBLIC_URL must be like https://llm.example.com, with no path.")
@@ -49,19 +50,6 @@ if _public.scheme == "https":
 STALL_SECONDS = number("TOKENLOFT_STALL_SECONDS", 60.0, least=0.1)  # a client's
 ENGINE_STUCK_SECONDS = number("TOKENLOFT_ENGINE_STUCK_SECONDS", 120.0, least=0.1)  # the engine's, within one step
 LEASE_SECONDS = number("TOKENLOFT_LEASE_SECONDS", 15.0, least=0.1)  # a replica's or the workers'
-
-# Request bodies
-MAX_BODY_BYTES = 256 * 2**10
-MAX_INFERENCE_BYTES = number("TOKENLOFT_MAX_INFERENCE_BYTES", 16 * 2**20)
-MAX_ADAPTER_BYTES = number("TOKENLOFT_MAX_ADAPTER_BYTES", 2**30)
-MAX_ADAPTERS_PER_PROJECT = number("TOKENLOFT_MAX_ADAPTERS_PER_PROJECT", 1000)
-MAX_FILE_BYTES = number("TOKENLOFT_MAX_FILE_BYTES", 200 * 2**20)
-MAX_FILE_BYTES_PER_PROJECT = number("TOKENLOFT_MAX_FILE_BYTES_PER_PROJECT", 20 * 2**30)
-MAX_BATCH_LINES = number("TOKENLOFT_MAX_BATCH_LINES", 50_000)
-
-STORE_RESPONSES = env.bool("TOKENLOFT_STORE_RESPONSES", True)
-RESPONSE_RETENTION_DAYS = number("TOKENLOFT_RESPONSE_RETENTION_DAYS", 30)
-LEDGER_RETENTION_DAYS = number("TOKENLOFT_LEDGER_RETENTION_DAYS", 400)  # 0 keeps every row
 
 INSTALLED_APPS = [
     "tokenloft",
@@ -111,10 +99,6 @@ TEMPLATES = [
             ]
         },
     }
-]
-AUTH_PASSWORD_VALIDATORS = [
-    {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"},
-    {"NAME": "django.contrib.auth.password_validation.CommonPasswordValidator"},
 ]
 TIME_ZONE = "UTC"
 USE_I18N = False
@@ -168,20 +152,10 @@ if REDIS_URL:
     _config = {"hosts": [{"address": REDIS_URL, "socket_connect_timeout": 1}], "prefix": "tokenloft"}
     CHANNEL_LAYERS = {"default": {"BACKEND": "channels_redis.pubsub.RedisPubSubChannelLayer", "CONFIG": _config}}
 
-# While no worker runs this schedule, `tokenloft_apps.operations.schedule` does, inside each server.
 CELERY_BROKER_URL = REDIS_URL
 if REDIS_URL.startswith("rediss://") and "ssl_cert_reqs=" not in REDIS_URL:  # Celery would trust any certificate
     CELERY_BROKER_URL += f"{'&' if '?' in REDIS_URL else '?'}ssl_cert_reqs=required"
-CELERY_BEAT_SCHEDULE: dict[str, dict[str, Any]] = {
-    "roll-up": {"task": "tokenloft_apps.usage.tasks.roll_up", "schedule": 30},
-    "retention": {"task": "tokenloft_apps.usage.tasks.apply_retention", "schedule": 3600},
-    "old-responses": {"task": "tokenloft_apps.responses.tasks.delete_expired_responses", "schedule": 3600},
-    "batches": {"task": "tokenloft_apps.batches.tasks.advance_batches", "schedule": 5},
-    "old-files": {"task": "tokenloft_apps.batches.tasks.delete_expired_files", "schedule": 3600},
-    "check-in": {"task": "tokenloft_apps.operations.tasks.check_in", "schedule": LEASE_SECONDS / 5},
-}
-for _job in CELERY_BEAT_SCHEDULE.values():
-    _job["options"] = {"expires": _job["schedule"]}  # by then the next has been sent, so no backlog builds up
+CORE_SCHEDULE = {"check-in": {"task": "tokenloft_apps.operations.tasks.check_in", "schedule": LEASE_SECONDS / 5}}
 CELERY_BROKER_CONNECTION_MAX_RETRIES = None  # for ever
 CELERY_BROKER_TRANSPORT_OPTIONS = {"global_keyprefix": "tokenloft:", "socket_timeout": 10, "socket_connect_timeout": 5}
 CELERY_WORKER_ENABLE_REMOTE_CONTROL = False

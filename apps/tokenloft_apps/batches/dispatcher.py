@@ -12,8 +12,8 @@ from tokenloft_apps import database
 from tokenloft_apps.batches import lines, tasks
 from tokenloft_apps.batches.attempts import RETRY_SECONDS, Attempt
 from tokenloft_apps.batches.lines import RunningBatch
-from tokenloft_apps.inference.runtime import runtime
-from tokenloft_apps.usage.metering import SERVER_ID
+from tokenloft_apps.registry.replicas import SERVER_ID
+from tokenloft_apps.registry.runtime import Runtime
 
 logger = logging.getLogger(__name__)
 
@@ -23,11 +23,12 @@ BATCHES_A_PROJECT = 16  # its others wait for these
 FAILURES_BEFORE_RUNNING_ALONE = 2  # so that a line that kills the server does not take its neighbours along
 
 
-class Runner:
-    """Each batch has a task that starts its lines one by one, in order. Projects take turns at the free seats."""
+class BatchDispatcher:
+    """Each batch has a task that starts its lines one by one, in order. Projects take turns to start one."""
 
-    def __init__(self, seats: int) -> None:
-        self._seats = asyncio.Semaphore(seats)
+    def __init__(self, runtime: Runtime, max_running_lines: int) -> None:
+        self._runtime = runtime
+        self._capacity = asyncio.Semaphore(max_running_lines)
         self._turns: dict[str | None, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._batches: dict[str, RunningBatch] = {}  # as of the last poll, so a revocation or a new limit binds them
         self._feeders: dict[str, asyncio.Task[None]] = {}
@@ -70,7 +71,7 @@ class Runner:
                 self._feeders[batch_id].cancel()
         counts = Counter[str | None]()
         for batch in self._batches.values():
-            if batch.has_lines_to_start and _is_serving():
+            if batch.has_lines_to_start and self._runtime.is_serving:
                 counts[batch.caller.project_id] += 1
                 if batch.id not in self._feeders and counts[batch.caller.project_id] <= BATCHES_A_PROJECT:
                     self._feeders[batch.id] = asyncio.create_task(self._feed(batch))
@@ -78,13 +79,13 @@ class Runner:
     async def _feed(self, batch: RunningBatch) -> None:
         running: set[asyncio.Task[None]] = set()
         try:
-            while _is_serving():
+            while self._runtime.is_serving:
                 async with self._turns[batch.caller.project_id]:
-                    await self._seats.acquire()
+                    await self._capacity.acquire()
                 earlier, pause = set(running), asyncio.Future[float | None]()
                 running.add(attempt := asyncio.create_task(self._attempt_next(batch.id, pause)))
                 attempt.add_done_callback(running.discard)
-                attempt.add_done_callback(lambda _: self._seats.release())
+                attempt.add_done_callback(lambda _: self._capacity.release())
                 seconds = await asyncio.shield(pause)
                 if seconds is None and not earlier:
                     break
@@ -116,10 +117,6 @@ class Runner:
         finally:
             announce(RETRY_SECONDS)
             self._attempts.discard(request_id)
-
-
-def _is_serving() -> bool:
-    return runtime.alive and not runtime.draining
 
 
 async def _first_to_end(attempts: set[asyncio.Task[None]], seconds: float) -> None:

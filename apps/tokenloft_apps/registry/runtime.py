@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, TypedDict
 
+from django.apps import apps
 from django.conf import settings
 
 from tokenloft_apps.errors import ApiError
@@ -31,8 +32,11 @@ class ModelStatus(TypedDict):
     reason: str | None
 
 
+DISABLED = ModelStatus(status="disabled", stage=None, progress=None, reason=None)
+
+
 @dataclass(eq=False)
-class BaseModel:
+class LoadedModel:
     names: tuple[str, ...]  # the first is the one that the ledger uses
     source: str
     engine: "Engine"
@@ -60,9 +64,10 @@ def unavailable(message: str, code: str) -> ApiError:
 class Runtime:
     """Its collections are replaced, never changed, because other threads read them."""
 
-    def __init__(self) -> None:
-        self.options = Options()
-        self.models: Sequence[BaseModel] = ()
+    def __init__(self, options: Options | None = None) -> None:
+        self.options = options or Options()
+        self.flag_models: frozenset[str] = frozenset()  # the first name of each model that this run was given
+        self.models: Sequence[LoadedModel] = ()
         self.loading: Sequence[tuple[str, ...]] = ()  # the names of each model that is on its way
         self.statuses: Mapping[str, ModelStatus] = {}  # by first name
         self.started = self.draining = False
@@ -71,6 +76,10 @@ class Runtime:
     @property
     def alive(self) -> bool:
         return self._loop is None or self._loop.alive
+
+    @property
+    def is_serving(self) -> bool:
+        return self.alive and not self.draining
 
     @property
     def loop(self) -> "EngineLoop":
@@ -85,10 +94,10 @@ class Runtime:
         if not self.started:
             raise unavailable("The models are still loading.", "model_loading")
 
-    def find(self, name: str) -> BaseModel | None:
+    def find(self, name: str) -> LoadedModel | None:
         return next((model for model in self.models if name in model.names), None)
 
-    def serve(self, models: Sequence[BaseModel]) -> None:
+    def serve(self, models: Sequence[LoadedModel]) -> None:
         """From now on requests find these models and no others. Call it on the event loop."""
         if models and self._loop is None:
             from tokenloft_engine import EngineLoop
@@ -103,4 +112,7 @@ class Runtime:
             await self._loop.stop()
 
 
-runtime = Runtime()
+def get_runtime() -> Runtime:
+    """For code that Django calls, such as views and tasks, which cannot be passed the runtime."""
+    runtime: Runtime = apps.get_app_config("registry").runtime  # type: ignore[attr-defined]
+    return runtime

@@ -1,26 +1,23 @@
-"""Each replica's record of itself, for the dashboard on any of them."""
+"""Writes this replica's state and figures into its record, for the dashboard on any replica."""
 
 import asyncio
 import logging
 import os
 import socket
 import time
-from contextlib import suppress
 from dataclasses import asdict
-from datetime import timedelta
 from typing import Any
 
 import psutil
 from channels.layers import get_channel_layer
-from django.conf import settings
 from django.db import Error
 from django.utils import timezone
 
 from tokenloft_apps import __version__, database
-from tokenloft_apps.inference.runtime import runtime
-from tokenloft_apps.operations.models import Replica
+from tokenloft_apps.registry.models import Replica
+from tokenloft_apps.registry.replicas import SERVER_ID, alive
+from tokenloft_apps.registry.runtime import Runtime
 from tokenloft_apps.usage import recovery
-from tokenloft_apps.usage.metering import SERVER_ID
 from tokenloft_apps.usage.sharing import TIMEOUT_SECONDS
 
 logger = logging.getLogger(__name__)
@@ -28,11 +25,7 @@ logger = logging.getLogger(__name__)
 REPORT_SECONDS = 1.0
 
 
-def alive() -> list[Replica]:
-    return list(Replica.objects.filter(seen_at__gt=timezone.now() - _lease()).order_by("started_at"))
-
-
-def engine_figures() -> list[dict[str, Any]]:
+def engine_figures(runtime: Runtime) -> list[dict[str, Any]]:
     """For each loaded model: its name, device and back end, and the fields of the engine's `Stats`."""
     figures = []
     for model in runtime.models:
@@ -42,29 +35,29 @@ def engine_figures() -> list[dict[str, Any]]:
     return figures
 
 
-async def keep_reporting(port: int) -> None:
+async def keep_reporting(runtime: Runtime, port: int) -> None:
+    """Runs until it is cancelled. A report that fails is logged, and the next one is tried as usual."""
     address, started_at, speed = f"{socket.gethostname()}:{port}", timezone.now(), _Speed()
     while True:
-        replica = Replica(
-            id=SERVER_ID,
-            address=address,
-            version=__version__,
-            state=_state(),
-            started_at=started_at,
-            seen_at=timezone.now(),
-            memory_bytes=psutil.Process().memory_info().rss,
-            engines=speed.added_to(engine_figures()),
-            models=dict(runtime.statuses),
-        )
-        with suppress(Error):  # the heartbeat reports an outage
-            await database.write(_store, replica)
-            await _announce()
+        try:
+            replica = Replica(
+                id=SERVER_ID,
+                address=address,
+                version=__version__,
+                state=_state(runtime),
+                started_at=started_at,
+                seen_at=timezone.now(),
+                memory_bytes=psutil.Process().memory_info().rss,
+                engines=speed.added_to(engine_figures(runtime)),
+                models=dict(runtime.statuses),
+            )
+            await database.write(replica.save)
+            await announce()
+        except Error as error:  # the heartbeat reports an outage
+            logger.debug("Cannot store this replica's figures: %r", error)
+        except Exception:
+            logger.exception("Cannot report this replica's figures")
         await asyncio.sleep(REPORT_SECONDS)
-
-
-async def withdraw() -> None:
-    await database.write(lambda: Replica.objects.filter(id=SERVER_ID).delete())
-    await _announce()
 
 
 def warn_of_what_is_not_shared() -> None:
@@ -89,7 +82,7 @@ class _Speed:
         return engines
 
 
-def _state() -> str:
+def _state(runtime: Runtime) -> str:
     if runtime.draining:
         return "draining"
     if not runtime.alive:
@@ -97,19 +90,10 @@ def _state() -> str:
     return "ready" if runtime.started else "loading"
 
 
-def _store(replica: Replica) -> None:
-    replica.save()
-    Replica.objects.filter(seen_at__lt=replica.seen_at - 4 * _lease()).delete()
-
-
-async def _announce() -> None:
+async def announce() -> None:
     """Pages also ask by themselves, so a message that Redis does not take is only a delay."""
     try:
         async with asyncio.timeout(TIMEOUT_SECONDS):
             await get_channel_layer().group_send("replicas", {"type": "replica.changed"})
     except Exception as error:
         logger.debug("The channel layer failed: %r", error)
-
-
-def _lease() -> timedelta:
-    return timedelta(seconds=settings.LEASE_SECONDS)

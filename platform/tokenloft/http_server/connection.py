@@ -15,7 +15,7 @@ MAX_UNREAD_BYTES = 256 * 2**10
 LINGER_SECONDS = 10
 
 
-class Request(WebRequest):
+class StreamingRequest(WebRequest):
     """Starts the application when the headers are in, and feeds it the body as fast as it reads."""
 
     body_pending = False
@@ -82,7 +82,7 @@ class Request(WebRequest):
 
 
 class Channel(HTTPChannel):
-    requestFactory: Any = Request
+    requestFactory: Any = StreamingRequest
     transport: Any
     factory: "Factory"
 
@@ -124,7 +124,7 @@ class Channel(HTTPChannel):
             self._client_awaits_continue = False
             super()._send100Continue()
 
-    def requestDone(self, request: Request) -> None:
+    def requestDone(self, request: StreamingRequest) -> None:
         if not request.body_pending:
             super().requestDone(request)
             return
@@ -162,5 +162,5 @@ class Factory(HTTPFactory):
         channel.timeOut = self.server.stall_seconds  # drops a stalled sender, and an idle connection
         return channel
 
-    def log(self, request: Request) -> None:
+    def log(self, request: StreamingRequest) -> None:
         """Twisted would format an access line for each request, only to throw it away."""

@@ -12,9 +12,9 @@ from typing import Any
 from daphne.server import reactor  # the asyncio one, which importing Daphne installs
 from twisted.internet.error import CannotListenError
 
+from tokenloft.http_server.connection import Factory
+from tokenloft.http_server.dispatch import Server
 from tokenloft.messages import Application
-from tokenloft.server.connection import Factory
-from tokenloft.server.dispatch import Server
 
 logger = logging.getLogger(__name__)
 

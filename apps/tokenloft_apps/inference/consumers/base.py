@@ -107,3 +107,7 @@ class ApiConsumer(AsyncConsumer):  # type: ignore[misc]
     async def _start(self, status: int, headers: Mapping[str, str]) -> None:
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self.send({"type": "http.response.start", "status": status, "headers": encoded})
+
+
+class GetConsumer(ApiConsumer):
+    methods: ClassVar[tuple[str, ...]] = ("GET", "HEAD")

@@ -1,0 +1,1 @@
+"""The Channels consumers behind the inference routes."""

@@ -1,0 +1,46 @@
+"""Probes and metrics. As consumers they take any Host header, and answer while the database is down."""
+
+import secrets
+
+from django.conf import settings
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from tokenloft_apps import __version__
+from tokenloft_apps.inference.consumers.base import ApiConsumer, GetConsumer
+from tokenloft_apps.operations import metrics
+from tokenloft_apps.registry.runtime import get_runtime
+from tokenloft_apps.tenants.authentication import digest_of, identify, presented_digest
+
+
+class MetricsConsumer(ApiConsumer):
+    methods = ("GET",)
+
+    async def handle(self, body: bytes) -> None:
+        if not self._has_scraping_token():
+            (await identify(self.scope["headers"])).require_admin()
+        headers = [(b"content-type", CONTENT_TYPE_PLAIN_0_0_4.encode())]
+        await self.send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self.send({"type": "http.response.body", "body": metrics.as_text()})
+
+    def _has_scraping_token(self) -> bool:
+        headers, token = dict(self.scope["headers"]), settings.METRICS_TOKEN
+        presented = presented_digest(headers.get(b"authorization", b""), headers.get(b"x-api-key", b""))
+        return bool(token) and secrets.compare_digest(presented, digest_of(token.encode()))
+
+
+class HealthConsumer(GetConsumer):
+    async def handle(self, body: bytes) -> None:
+        get_runtime().require_ready()
+        await self.send_json({"status": "ok"})
+
+
+class LivenessConsumer(GetConsumer):
+    async def handle(self, body: bytes) -> None:
+        if not get_runtime().alive:
+            get_runtime().require_ready()
+        await self.send_json({"status": "ok"})
+
+
+class VersionConsumer(GetConsumer):
+    async def handle(self, body: bytes) -> None:
+        await self.send_json({"version": __version__})

@@ -1,0 +1,9 @@
+"""The model Replica moves to `registry`. Its table stays as it is."""
+
+from django.db import migrations
+
+
+class Migration(migrations.Migration):
+    dependencies = [("operations", "0001_initial")]
+
+    operations = [migrations.SeparateDatabaseAndState(state_operations=[migrations.DeleteModel("Replica")])]
