@@ -12,6 +12,7 @@ from tokenloft import asgi, urls
 from tokenloft.asgi import CorsPolicy
 from tokenloft_apps import database
 from tokenloft_apps.errors import ApiError
+from tokenloft_apps.inference import routing
 from tokenloft_apps.tenants import services
 from tokenloft_apps.tenants.audit import Actor
 

@@ -46,7 +46,7 @@ def from_uploads(files: Sequence["File[bytes]"], allow_pickle: bool) -> AdapterF
 
 def from_source(source: str) -> AdapterFiles:
     """A folder on the server or a hub id, which only the operator may name."""
-    from tokenloft_engine.models.hub import fetch
+    from tokenloft_engine.checkpoints.hub import fetch
 
     try:
         folder = fetch(source, [CONFIG_FILE], [WEIGHTS_FILE, PICKLE_FILE])

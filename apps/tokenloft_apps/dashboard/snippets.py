@@ -35,8 +35,8 @@ def first_call(request: HttpRequest, caller: Caller, value: str) -> str:
     if caller.is_admin or not models:
         call = _PROJECTS if caller.is_admin else _MODELS
     else:
-        model = max(models, key=lambda model: model.engine.model.generates)
-        call = (_CHAT if model.engine.model.generates else _EMBEDDING).format(model=_literal(model.name))
+        model = max(models, key=lambda model: model.engine.generates)
+        call = (_CHAT if model.engine.generates else _EMBEDDING).format(model=_literal(model.name))
     argument = "admin_api_key" if caller.is_admin else "api_key"
     return (
         _CLIENT.format(url=_literal(request.build_absolute_uri("/v1")), argument=argument, key=_literal(value)) + call

@@ -29,8 +29,7 @@ def engine_figures(runtime: Runtime) -> list[dict[str, Any]]:
     """For each loaded model: its name, device and back end, and the fields of the engine's `Stats`."""
     figures = []
     for model in runtime.models:
-        backend = model.engine.model.backend
-        where = {"name": model.name, "device": str(backend.device), "backend": backend.name}
+        where = {"name": model.name, "device": str(model.engine.device), "backend": model.engine.backend_name}
         figures.append(where | asdict(model.engine.stats()))
     return figures
 

@@ -43,7 +43,7 @@ async def load(source: str, config: EngineConfig, report: Report) -> "Engine":
 
 def give_back(engine: "weakref.ref[Engine] | None" = None) -> None:
     """Returns to the system what dropped engines held. `engine` is one that should now be gone."""
-    from tokenloft_engine.card import reclaim
+    from tokenloft_engine.execution.memory import reclaim
 
     reclaim()
     if engine and engine():  # it was there at start-up, which froze all objects out of the collector's sight
@@ -57,7 +57,7 @@ def give_back(engine: "weakref.ref[Engine] | None" = None) -> None:
 def _load(source: str, config: EngineConfig, report: Report) -> "Engine":
     with _importing:
         import_module("tokenloft_engine.engine")
-    from tokenloft_engine.models.hub import fetch_model
+    from tokenloft_engine.checkpoints.hub import fetch_model
 
     logger.info("Loading %s", source)
     try:
@@ -72,10 +72,10 @@ def _load(source: str, config: EngineConfig, report: Report) -> "Engine":
         logger.exception("Loading %s failed", source)
         failure = ModelError(f"{type(error).__name__}: {str(error)[:500]}")
     else:
-        if engine.model.generates and engine.chat_template.is_plain:
+        if engine.generates and engine.chat_template.is_plain:
             logger.warning("%s has no chat template, so chat uses a plain one. Set --chat-template.", source)
         sizes = engine.max_model_len, engine.stats().kv_tokens
-        logger.info("Loaded %s: %s back end, context %d, KV cache %d", source, engine.model.backend.name, *sizes)
+        logger.info("Loaded %s: %s back end, context %d, KV cache %d", source, engine.backend_name, *sizes)
         return engine
     give_back()
     raise failure
@@ -88,7 +88,7 @@ def _build(folder: Path, config: EngineConfig, report: Report) -> "Engine":
     engine = Engine.load(folder, config, lambda done, total: report("reading weights", done / max(total, 1)))
     report("warming up", None)
     engine.warm_up()
-    if engine.model.generates:
+    if engine.generates:
         engine.grammars.prepare()
     report("warming up", 1.0)
     return engine

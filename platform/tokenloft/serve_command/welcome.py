@@ -59,6 +59,6 @@ def _describe(made: Credentials, url: str, model: LoadedModel | None) -> str:
     if made.api_key and model:
         lines += ["Try it in Python, with the openai package:", "", "from openai import OpenAI", ""]
         lines.append(f'client = OpenAI(base_url="{url}/v1", api_key="{made.api_key}")')
-        example = _CHAT if model.engine.model.generates else _EMBEDDING
+        example = _CHAT if model.engine.generates else _EMBEDDING
         lines.append(example.format(model=model.name))
     return "\n".join(lines) + "\n"

@@ -62,7 +62,7 @@ class UploadForm(forms.Form):
         fields["base_model"].choices = [
             (model.name, model.name)
             for model in get_runtime().models
-            if model.engine.model.generates
+            if model.engine.generates
             and (is_operator(request) or any(caller.may_use_any(model.names) for caller in callers))
         ]
         if is_operator(request):

@@ -30,7 +30,7 @@ class EmbeddingCall(Call):
 
     def prepare(self) -> list[Request]:
         body, engine = self.body, self.target.base.engine
-        width = engine.model.tokens.table.inputs
+        width = engine.embedding_size
         if body.dimensions is not None and not 1 <= body.dimensions <= width:
             raise invalid("dimensions", f"it must be between 1 and {width} for this model.")
         try:

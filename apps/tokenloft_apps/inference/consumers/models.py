@@ -20,7 +20,7 @@ class ModelsConsumer(GetConsumer):
 
 def _model_object(target: Target) -> dict[str, Any]:
     created = target.adapter.created if target.adapter else target.base.created
-    generates = target.base.engine.model.generates
+    generates = target.base.engine.generates
     permission = {
         "object": "model_permission",
         "allow_sampling": generates,
