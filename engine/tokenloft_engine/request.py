@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tokenloft_engine.sampling.guided import Grammar
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+CAPPED = "insufficient_quota"  # the stop reason of a request that `Engine.cap` ended before its own limit
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class TokenLogprob:
     logprob: float | None  # None for a prompt's first token
     top: tuple[tuple[int, float], ...] = ()  # (token id, logprob), best first
     offset: int = 0  # where the token starts in the output's text
+    rank: int | None = None  # only for a prompt's tokens: 1 if the model found no other token more likely
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,11 @@ class Delta:
     logprobs: tuple[TokenLogprob, ...] = ()
     embedding: tuple[float, ...] = ()
     finish_reason: FinishReason | None = None
-    stop_reason: str | int | None = None  # the stop string or stop token id that ended it
+    stop_reason: str | int | None = None  # the stop string or stop token id that ended it, or CAPPED
     error: str | None = None
     cached_tokens: int | None = None  # of the prompt; None if the engine never began on it
+    prompt_logprobs: tuple[TokenLogprob, ...] = ()  # in the first delta, if asked for; the choices share one tuple
+    scheduled_at: float | None = field(default=None, compare=False)  # time.monotonic() when it first left the queue
 
 
 def merge(deltas: Iterable[Delta]) -> Delta:
@@ -72,4 +76,5 @@ def merge(deltas: Iterable[Delta]) -> Delta:
         token_ids=tuple(token for delta in parts for token in delta.token_ids),
         text="".join(delta.text for delta in parts),
         logprobs=tuple(entry for delta in parts for entry in delta.logprobs),
+        prompt_logprobs=parts[0].prompt_logprobs,
     )

@@ -1,12 +1,15 @@
 """How a request's tokens are chosen, and when it ends. Names and units are those of vLLM and Aphrodite."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 
 from tokenloft_engine.errors import RequestError
 
-# Inclusive. The two that must be positive start just above zero.
+MAX_BAD_WORDS, MAX_BAD_WORD_TOKENS = 4096, 64
+
+# The ranges are inclusive. The two settings that must be positive start just above zero.
 _RANGES: dict[str, tuple[float, float]] = {
     "max_tokens": (0, math.inf),
     "min_tokens": (0, math.inf),
@@ -18,6 +21,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0.01, 100),
     "logprobs": (0, 20),
+    "prompt_logprobs": (0, 20),
     "typical_p": (1e-6, 1),
     "top_a": (0, 1),
     "tfs": (0, 1),
@@ -41,11 +45,13 @@ class SamplingParams:
     min_tokens: int = 0
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
+    extra_eos_ids: frozenset[int] = frozenset()  # treated like the tokenizer's own end tokens, such as an adapter's
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    kept_special_tokens: frozenset[int] = frozenset()  # shown even so: markup that a parser will read
+    kept_special_tokens: frozenset[int] = frozenset()  # never skipped, because a parser will read them
     logprobs: int | None = None  # how many alternatives to report with each token
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens, in `Delta.prompt_logprobs`
 
     seed: int | None = None
     temperature: float = 1.0
@@ -56,6 +62,8 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: frozenset[int] | None = None  # no other token is sampled, not even an end token
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the output never contains
 
     typical_p: float = 1.0
     top_a: float = 0.0
@@ -87,3 +95,19 @@ class SamplingParams:
             raise RequestError("stop may not contain an empty string.", "stop")
         if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
             raise RequestError("logit_bias values must be between -100 and 100.", "logit_bias")
+        if self.allowed_token_ids is not None and not self.allowed_token_ids:
+            raise RequestError("allowed_token_ids may not be empty.", "allowed_token_ids")
+        if len(self.bad_words) > MAX_BAD_WORDS:
+            raise RequestError(f"bad_words may have at most {MAX_BAD_WORDS} spellings.", "bad_words")
+        if not all(0 < len(word) <= MAX_BAD_WORD_TOKENS for word in self.bad_words):
+            raise RequestError(f"Each of bad_words must have 1 to {MAX_BAD_WORD_TOKENS} tokens.", "bad_words")
+
+    def named_tokens(self) -> dict[str, Collection[int]]:
+        """The token ids in each field, all of which must be in the model's vocabulary."""
+        return {
+            "logit_bias": self.logit_bias,
+            "stop_token_ids": self.stop_token_ids,
+            "extra_eos_ids": self.extra_eos_ids,
+            "allowed_token_ids": self.allowed_token_ids or (),
+            "bad_words": list(chain.from_iterable(self.bad_words)),
+        }

@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from tokenloft_engine.execution.speculation import Drafter
-from tokenloft_engine.request import Delta, FinishReason, TokenLogprob
+from tokenloft_engine.request import CAPPED, Delta, FinishReason, TokenLogprob
 from tokenloft_engine.sampling.sampler import Sampler
 from tokenloft_engine.scheduling.sequence import Sequence
 from tokenloft_engine.text.detokenizer import Detokenizer, locate_tokens
@@ -24,6 +24,7 @@ class Generation:
         self.prompt_logprobs = [TokenLogprob(self.request.prompt[0], None)] if self.scores_prompt else []
         self.pooled: Tensor | None = None  # an embedding in the making
         self.failure_at_limit: str | None = None
+        self._own_limit = sequence.max_tokens
 
         hidden = tokenizer.special_ids - self.params.kept_special_tokens if self.params.skip_special_tokens else ()
         self._tokenizer, self._detokenizer = tokenizer, Detokenizer(tokenizer, hidden)
@@ -62,7 +63,8 @@ class Generation:
     def finish(self, reason: FinishReason, error: str | None = None, delta: Delta | None = None) -> Delta:
         if reason == "length" and self.failure_at_limit:
             reason, error = "error", self.failure_at_limit
-        delta = replace(delta or Delta(self.request.id), error=error)
+        capped = reason == "length" and self.sequence.max_tokens < self._own_limit
+        delta = replace(delta or Delta(self.request.id), error=error, stop_reason=CAPPED if capped else None)
         return self._send(delta, delta.text + self._stops.flush(), reason)
 
     def _send(self, delta: Delta, text: str, reason: FinishReason | None) -> Delta:
