@@ -221,6 +221,29 @@ def test_other_servers_routes_make_shared_adapters(server, saved, adapter, load,
     refusal(unloading(ADMIN_KEY), 404)
 
 
+def test_a_download_loads_in_peft_and_is_only_for_its_owner(server, saved, checkpoints, tmp_path):
+    project, key = server.new_project()
+    accepted(upload(server, key, "team/pet", saved["b"].files))
+    path = "/v1/adapters/team/pet/content"
+    reply = server.request("GET", path, key)
+    zipfile.ZipFile(io.BytesIO(reply.content)).extractall(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(tiny.reference(checkpoints("llama")), tmp_path)
+    assert tiny.scores_of(loaded, PROMPT) == saved["b"].scores
+    assert server.request("GET", path, ADMIN_KEY, params={"project": project}).content[:2] == b"PK"
+    refusal(server.request("GET", path), 404)
+    refusal(server.request("GET", path, params={"project": project}), 403)
+
+    refusal(server.request("GET", "/v1/adapters/flagged/content", key), 403)
+    shared = zipfile.ZipFile(io.BytesIO(server.request("GET", "/v1/adapters/flagged/content", ADMIN_KEY).content))
+    assert {name: shared.read(name) for name in shared.namelist()} == saved["c"].files
+
+
+def test_a_name_that_ends_like_the_download_route_still_means_its_adapter(server, key, saved):
+    added = accepted(upload(server, key, "web/content", saved["a"].files))
+    assert accepted(server.request("GET", "/v1/adapters/web/content", key)) == added
+    assert accepted(server.request("DELETE", "/v1/adapters/web/content", key))["id"] == added["id"]
+
+
 def test_after_a_restart_an_adapter_follows_its_weights_and_not_their_name(tmp_path, checkpoints, saved):
     home, twin = tmp_path / "home", tiny.save_model(tmp_path / "twin", "llama", seed=1)
     with serve(home, twin, "--model", checkpoints("llama")) as server:

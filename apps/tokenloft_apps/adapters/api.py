@@ -1,8 +1,10 @@
 """`/v1/adapters`"""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from django.http import HttpResponseBase
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.parsers import MultiPartParser
@@ -10,7 +12,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from tokenloft_apps.adapters import lookup, services, uploads
+from tokenloft_apps.adapters import downloads, lookup, services, uploads
 from tokenloft_apps.adapters.lookup import ResolvedAdapter
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.paging import list_of, list_response
@@ -57,6 +59,10 @@ class AdapterObject(Schema):
     created_at = serializers.IntegerField(source="created")
     status = serializers.SerializerMethodField(help_text="`ready`, or `unavailable` with a `reason`.")
     reason = serializers.CharField(source="why_unusable", allow_null=True)
+    overrides = serializers.ListField(
+        child=serializers.CharField(), help_text="The settings from its folder that replace the base model's."
+    )
+    warnings = serializers.ListField(child=serializers.CharField(), help_text="What was noticed at the upload.")
 
     def get_status(self, adapter: ResolvedAdapter) -> str:
         return "ready" if adapter.base else "unavailable"
@@ -134,7 +140,7 @@ class AdapterView(APIView):
     permission_classes = [admin_or_scope("adapters")]
 
     @extend_schema(parameters=[Owner], responses=AdapterObject)
-    def get(self, request: Request, name: str) -> Response:
+    def get(self, request: Request, name: str) -> HttpResponseBase:
         return Response(AdapterObject(self._find(request, name)[1]).data)
 
     @extend_schema(parameters=[Owner], responses=Deleted)
@@ -152,3 +158,22 @@ class AdapterView(APIView):
         if adapter is None or not _is_open_to(request_caller(request), adapter):
             raise services.no_such_adapter(name)
         return project, adapter
+
+
+class AdapterContentView(AdapterView):
+    """A name may contain slashes. If an adapter is called NAME/content, this route's path means that adapter."""
+
+    @extend_schema(parameters=[Owner], responses={(200, "application/zip"): bytes})
+    def get(self, request: Request, name: str) -> HttpResponseBase:
+        """The adapter's current version, as a zip that PEFT loads."""
+        with suppress(ApiError):
+            return super().get(request, f"{name}/content")
+        adapter = self._find(request, name)[1]
+        if not adapter.project_id and not request_caller(request).is_admin:
+            message = f"The adapter {name!r} is shared: projects may use it, but only the admin may download it."
+            raise ApiError(403, message, code="insufficient_permissions")
+        return downloads.zip_response(adapter)
+
+    @extend_schema(exclude=True)
+    def delete(self, request: Request, name: str) -> Response:
+        return super().delete(request, f"{name}/content")

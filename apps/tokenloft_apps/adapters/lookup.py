@@ -1,21 +1,20 @@
 """Which adapter a name means to a project: its own, then one given by flag, then a shared one.
 
-A find is trusted for half a second, so another process's change arrives within one. This process's own changes empty
-the cache, and a miss is never cached.
+An adapter that was found is cached for half a second, so a change by another process takes effect within a second.
+A change by this process empties the cache at once.
 """
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
-from django.core.files.storage import default_storage
 from django.db import Error
 from django.db.models import Q, QuerySet
 
 from tokenloft_apps import database
+from tokenloft_apps.adapters.contents import Contents, StoredContents
 from tokenloft_apps.adapters.models import MAX_NAME_LENGTH, Adapter
 from tokenloft_apps.registry.runtime import LoadedModel, get_runtime
 from tokenloft_engine import Adapter as EngineAdapter
@@ -24,9 +23,11 @@ from tokenloft_engine.adapters.files import content_digest
 
 if TYPE_CHECKING:
     from tokenloft_engine.adapters.weights import AdapterWeights
+    from tokenloft_engine.text.chat import ChatTemplate
 
 FRESH_SECONDS = 0.5
 NAME = re.compile(rf"(?=.{{1,{MAX_NAME_LENGTH}}}\Z)\w[\w.:@+-]*(/\w[\w.:@+-]*)*")
+_LARGE_COLUMNS = "current__config", "current__text_settings"  # a list of a thousand adapters does not need them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +46,9 @@ class ResolvedAdapter:
     size: int
     base_model: str
     base_fingerprint: str
-    files: Callable[[], tuple[bytes, bytes]]
+    overrides: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    contents: Contents
 
     @classmethod
     def of(cls, adapter: Adapter) -> "ResolvedAdapter":
@@ -57,7 +60,9 @@ class ResolvedAdapter:
             project_id=adapter.project_id,
             created=int(adapter.created_at.timestamp()),
             version=current.number,
-            files=partial(_stored_files, bytes(current.config), current.weights_path),
+            overrides=current.overrides or (),
+            warnings=current.warnings or (),
+            contents=StoredContents(current),
             **{field: getattr(current, field) for field in same},
         )
 
@@ -75,26 +80,43 @@ class ResolvedAdapter:
             return f"it was made for other weights than those now served as {self.base_model!r}"
         return f"its base model {self.base_model!r} is not being served"
 
+    @property
+    def end_ids(self) -> frozenset[int]:
+        return self.contents.text_settings.end_token_ids
+
+    @property
+    def sampling_defaults(self) -> Mapping[str, int | float]:
+        return self.contents.text_settings.sampling_defaults
+
+    def chat_template(self, base: LoadedModel) -> "ChatTemplate":
+        return base.engine.chat_template
+
     def for_engine(self, base: LoadedModel) -> EngineAdapter:
         def read() -> "AdapterWeights":
-            if content_digest(*(files := self.files())) != self.digest:
+            try:
+                with self.contents.open_weights() as weights:
+                    files = self.contents.config, weights.read()
+            except OSError:
+                raise AdapterError("The adapter's weights cannot be read from storage.") from None
+            if content_digest(*files) != self.digest:
                 raise AdapterError(f"The files of the adapter {self.name!r} have changed since it was accepted.")
             return base.engine.adapters.parse(*files)
 
         return EngineAdapter(self.digest, read, self.virtual_tokens)
 
 
-flag_adapters: dict[str, ResolvedAdapter] = {}  # only in memory, so they hold for the runs that give the flag
-_cache: dict[tuple[str | None, str], tuple[float, ResolvedAdapter]] = {}
+flag_adapters: dict[str, ResolvedAdapter] = {}  # never stored, so they last only for the run that has the flag
+_cache: dict[tuple[str | None, str], tuple[float, ResolvedAdapter | None]] = {}
 
 
 def forget() -> None:
-    # A new dict, not clear(): a lookup that read the old state is about to store it in the old one.
+    # The dict is replaced and not cleared, so that a lookup which began before the change writes into the old one.
     global _cache
     _cache = {}
 
 
-async def find(project_id: str | None, name: str) -> ResolvedAdapter | None:
+async def find(project_id: str | None, name: str, *, cache_miss: bool = False) -> ResolvedAdapter | None:
+    """Ask for `cache_miss` only with the name of a model. Callers can make up any number of other names."""
     cache, asked_at = _cache, time.monotonic()
     fresh_until, adapter = cache.get((project_id, name), (0.0, None))
     if asked_at < fresh_until:
@@ -103,7 +125,7 @@ async def find(project_id: str | None, name: str) -> ResolvedAdapter | None:
         adapter = await database.read(find_now, project_id, name)
     except Error as error:
         raise database.unavailable() from error
-    if adapter:
+    if adapter or cache_miss:
         cache[project_id, name] = asked_at + FRESH_SECONDS, adapter
     return adapter
 
@@ -115,12 +137,12 @@ def find_now(project_id: str | None, name: str) -> ResolvedAdapter | None:
 
 
 def visible_to(project_id: str | None) -> list[ResolvedAdapter]:
-    return sorted(_by_name(_rows(project_id)).values(), key=lambda adapter: (adapter.created, adapter.id))
+    return sorted(_by_name(_rows(project_id).defer(*_LARGE_COLUMNS)).values(), key=_by_age)
 
 
 def everything() -> list[ResolvedAdapter]:
-    stored = map(ResolvedAdapter.of, Adapter.objects.select_related("current"))
-    return sorted([*flag_adapters.values(), *stored], key=lambda adapter: (adapter.created, adapter.id))
+    stored = map(ResolvedAdapter.of, Adapter.objects.select_related("current").defer(*_LARGE_COLUMNS))
+    return sorted([*flag_adapters.values(), *stored], key=_by_age)
 
 
 def current_digests(among: set[str]) -> set[str]:
@@ -138,9 +160,5 @@ def _by_name(rows: QuerySet[Adapter]) -> dict[str, ResolvedAdapter]:
     return {adapter.name: adapter for adapter in (*shared, *flag_adapters.values(), *own)}
 
 
-def _stored_files(config: bytes, weights_path: str) -> tuple[bytes, bytes]:
-    try:
-        with default_storage.open(weights_path) as file:
-            return config, file.read()
-    except OSError:
-        raise AdapterError("The adapter's weights cannot be read from storage.") from None
+def _by_age(adapter: ResolvedAdapter) -> tuple[int, str]:
+    return adapter.created, adapter.id

@@ -32,22 +32,25 @@ class Adapter(models.Model):
 
 
 class AdapterVersion(models.Model):
-    """Contents that never change. While it is being stored, and once it is discarded, it belongs to no adapter."""
+    """One upload, which never changes. While it is being stored, and once it is discarded, it has no adapter."""
 
     adapter = models.ForeignKey(Adapter, models.SET_NULL, null=True, related_name="versions")
-    name = models.CharField(max_length=MAX_NAME_LENGTH)  # the adapter's, by which the ledger shows its open requests
+    name = models.CharField(max_length=MAX_NAME_LENGTH)  # the ledger lists open requests under this name
     number = models.PositiveIntegerField(default=0)
     digest = models.CharField(max_length=64)
-    config = models.BinaryField()  # adapter_config.json, as it came
+    config = models.BinaryField()  # adapter_config.json, as it was uploaded
     weights_path = models.CharField(max_length=200)  # of the safetensors file in Django's storage
-    base_model = models.TextField()  # its name at the time; the fingerprint is what counts
+    text_settings = models.BinaryField(null=True)  # an encoded TextSettings
+    overrides = models.JSONField(null=True)  # the names of the fields that `text_settings` sets, for lists
+    warnings = models.JSONField(null=True)  # sentences about what the upload said that is not followed
+    base_model = models.TextField()  # its name at the upload; the base model is found by the fingerprint
     base_fingerprint = models.CharField(max_length=64)
     kind = models.CharField(max_length=10, choices=[("lora", "LoRA"), ("prompt", "Prompt")])
     rank = models.PositiveIntegerField()
     virtual_tokens = models.PositiveIntegerField()
     size = models.PositiveBigIntegerField()
     created_at = models.DateTimeField(default=timezone.now)
-    discard_after = models.DateTimeField(null=True, db_index=True)  # set exactly when `adapter` is not
+    discard_after = models.DateTimeField(null=True, db_index=True)  # null if and only if `adapter` is set
 
     def __str__(self) -> str:
         return f"{self.name}, version {self.number}"

@@ -42,11 +42,11 @@ async def keep_sweeping(runtime: Runtime) -> None:
             await _free_memory(runtime)
             await _free_storage()
         except Exception as error:
-            logger.error("Cannot sweep up discarded adapters: %r", error)
+            logger.error("Cannot erase discarded adapters: %r", error)
 
 
 def erase(version: AdapterVersion) -> None:
-    """The file first: if that fails, the row is still there to try again."""
+    """The file is deleted first. If that fails, the row is still there, and the sweep tries again."""
     default_storage.delete(version.weights_path)
     AdapterVersion.objects.filter(id=version.id).delete()
 
@@ -66,7 +66,7 @@ async def _free_storage() -> None:
 
 
 def _unused_versions(in_use_here: set[str]) -> list[AdapterVersion]:
-    """The ledger knows the open requests of every replica."""
+    """The discarded versions that no request can be using. The ledger lists the open requests of every replica."""
     discarded = AdapterVersion.objects.filter(discard_after__lt=timezone.now()).exclude(digest__in=in_use_here)
     return [
         version

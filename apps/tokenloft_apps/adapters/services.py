@@ -4,6 +4,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -11,27 +12,45 @@ from django.conf import settings
 from django.core.files.base import ContentFile
 from django.core.files.storage import default_storage
 from django.db import IntegrityError, transaction
-from django.db.models import Max, QuerySet
+from django.db.models import Max, QuerySet, Sum
 from django.utils import timezone
 
 from tokenloft_apps.adapters import lookup, residency, uploads
+from tokenloft_apps.adapters.contents import FlagContents
 from tokenloft_apps.adapters.lookup import ResolvedAdapter
 from tokenloft_apps.adapters.models import MAX_NAME_LENGTH, Adapter, AdapterVersion
+from tokenloft_apps.adapters.text_settings import TextSettings
 from tokenloft_apps.adapters.uploads import AdapterFiles
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.registry.names import name_taken
 from tokenloft_apps.registry.runtime import LoadedModel, get_runtime
-from tokenloft_apps.tenants import audit
+from tokenloft_apps.tenants import audit, quotas
 from tokenloft_apps.tenants.audit import Actor
 from tokenloft_apps.tenants.models import Project
 from tokenloft_engine import AdapterError
 from tokenloft_engine.adapters.files import content_digest
 
 VERSIONS_KEPT = 5
-_TIME_TO_STORE = timedelta(hours=1)  # after which an upload that a crash cut short is swept up
-_TIME_TO_SPREAD = timedelta(seconds=2)  # until no replica can start a request on a discarded version
+_TIME_TO_STORE = timedelta(hours=1)  # an upload that is not finished by then was cut short by a crash, and is erased
+_TIME_TO_SPREAD = timedelta(seconds=2)  # by then no replica's cache can start a request on a discarded version
+_PROJECTS_NAMED = 10
 
-_in_memory = threading.BoundedSemaphore(2)  # an upload is held whole while it is checked
+_uploads_in_memory = threading.BoundedSemaphore(2)  # an upload is held whole while it is checked
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Description:
+    """The fields that a stored version and an adapter from a flag have in common."""
+
+    digest: str
+    kind: str
+    rank: int
+    virtual_tokens: int = 0
+    size: int
+    base_model: str
+    base_fingerprint: str
+    overrides: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def add_adapter(
@@ -45,44 +64,64 @@ def add_adapter(
     kind: str | None = None,
 ) -> ResolvedAdapter:
     """With no project the adapter is shared. A refusal or a failure leaves everything as it was."""
-    _check_name(name)
-    _existing(project, name, replace)  # early, to spare the work; again below, where it counts
-    with _in_memory:
-        files, facts = _validate(base, read_files, kind)
-        version = AdapterVersion.objects.create(
-            name=name,
-            config=files.config,
-            weights_path=f"adapters/{facts['digest']}-{secrets.token_hex(4)}.safetensors",
-            discard_after=timezone.now() + _TIME_TO_STORE,
-            **facts,
-        )
-        try:
-            default_storage.save(version.weights_path, ContentFile(files.weights))
-            adapter = _make_current(actor, project, version, replace)
-        except BaseException as error:
-            residency.erase(version)
-            if isinstance(error, IntegrityError):  # another request took the name in between
-                raise name_taken(name) from None
-            raise
-    if project is None:
-        lookup.flag_adapters.pop(name, None)
-    lookup.forget()
-    return ResolvedAdapter.of(adapter)
+    _require_valid_name(name)
+    _admit(project, name, 0, replace)  # before the files are read, to spare that work
+    with _uploads_in_memory:
+        files, text_settings, description = _validate(base, read_files, kind)
+        return _store(actor, project, name, files, text_settings, description, replace)
+
+
+def add_trained_adapter(
+    actor: Actor,
+    project: Project,
+    name: str,
+    files: AdapterFiles,
+    *,
+    base_model: str,
+    base_fingerprint: str,
+    rank: int,
+    on_added: Callable[[], None],
+) -> None:
+    """Adds a LoRA that this program trained, so no engine has to check it.
+
+    `on_added` runs inside the transaction that adds the adapter. If it raises, nothing is added.
+    """
+    _require_valid_name(name)
+    description = _Description(
+        digest=content_digest(files.config, files.weights),
+        kind="lora",
+        rank=rank,
+        size=len(files.config) + len(files.weights),
+        base_model=base_model,
+        base_fingerprint=base_fingerprint,
+    )
+    _store(actor, project, name, files, TextSettings(), description, replace=False, on_added=on_added)
 
 
 def add_flag_adapter(name: str, source: str, base: LoadedModel, kind: str) -> None:
-    """A shared adapter for this run only, read from its source whenever it is needed."""
-    _check_name(name)
+    """Adds a shared adapter for this run only."""
+    _require_valid_name(name)
+    _refuse_name_of_model(name)
     if name in lookup.flag_adapters:
         raise name_taken(name)
-    _, facts = _validate(base, lambda: uploads.from_source(source), kind)
+    files, text_settings, description = _validate(base, lambda: uploads.from_source(source), kind)
     lookup.flag_adapters[name] = ResolvedAdapter(
         id=f"adapter_flag_{name}",
         name=name,
         created=int(time.time()),
-        files=lambda: uploads.from_source(source),
-        **facts,
+        contents=FlagContents(source, files.config, text_settings),
+        **asdict(description),
     )
+
+
+def require_room_for_adapters(project: Project, count: int, size: int, freed: int = 0) -> None:
+    """Raises unless `count` more adapters with `size` bytes in all fit, once `freed` bytes have been discarded."""
+    if count and project.adapters.count() + count > settings.MAX_ADAPTERS_PER_PROJECT:
+        message = f"A project may have {settings.MAX_ADAPTERS_PER_PROJECT} adapters. Delete one first."
+        raise ApiError(400, message, code="too_many_adapters")
+    held = _bytes_of(AdapterVersion.objects.filter(adapter__project=project))
+    remedy = "Earlier versions count too. Delete an adapter first."
+    quotas.require_room("adapters", held - freed, size, settings.MAX_ADAPTER_BYTES_PER_PROJECT, remedy=remedy)
 
 
 def delete_adapter(actor: Actor, project: Project | None, name: str) -> ResolvedAdapter:
@@ -106,7 +145,7 @@ def roll_back_adapter(actor: Actor, adapter: Adapter, number: int) -> None:
     with transaction.atomic():
         locked = Adapter.objects.select_for_update().filter(id=adapter.id).first()
         if locked is None or (version := locked.versions.filter(number=number).first()) is None:
-            message = f"Version {number} of {adapter.name!r} is not kept: only the last {VERSIONS_KEPT} are."
+            message = f"Version {number} of {adapter.name!r} is not kept: only {VERSIONS_KEPT} versions are."
             raise ApiError(404, message, param="version", code="adapter_version_not_found")
         locked.current = version
         locked.save(update_fields=["current"])
@@ -119,42 +158,97 @@ def no_such_adapter(name: str) -> ApiError:
     return ApiError(404, f"There is no adapter {name[:200]!r}.", param="name", code="adapter_not_found")
 
 
+def refuse_name_of_adapter(name: str, param: str, **signal: Any) -> str | None:
+    """Receives `model_name_claimed`. Only the operator's own adapters stand in a model's way.
+
+    Returns a warning if projects have adapters of this name.
+    """
+    if name in lookup.flag_adapters or _named(None, name).exists():
+        raise name_taken(name, "is a shared adapter's: delete that first, or choose another", param)
+    owners = Project.objects.filter(adapters__name=name).order_by("name", "id")
+    if not (count := owners.count()):
+        return None
+    named = ", ".join(f"{project.name!r} ({project.id})" for project in owners[:_PROJECTS_NAMED])
+    more = f", and {count - _PROJECTS_NAMED} more" if count > _PROJECTS_NAMED else ""
+    return f"In these projects the name {name!r} still means an adapter of their own: {named}{more}."
+
+
 def _validate(
     base: LoadedModel, read_files: Callable[[], AdapterFiles], kind: str | None
-) -> tuple[AdapterFiles, dict[str, Any]]:
+) -> tuple[AdapterFiles, TextSettings, _Description]:
     try:
         files = read_files()
-        weights = base.engine.adapters.parse(*files)
+        weights = base.engine.adapters.parse(files.config, files.weights)
+        text_settings, warnings = TextSettings(), list[str]()
         found = "prompt" if weights.virtual_count else "lora"
         if kind not in (None, found):
             raise AdapterError(f"This is a {found} adapter, where a {kind} adapter was expected.")
     except AdapterError as error:
         raise ApiError(400, str(error), code="invalid_adapter") from None
-    return files, {
-        "digest": content_digest(*files),
-        "kind": found,
-        "rank": weights.rank,
-        "virtual_tokens": weights.virtual_count,
-        "size": len(files.config) + len(files.weights),
-        "base_model": base.name,
-        "base_fingerprint": base.engine.fingerprint,
-    }
+    description = _Description(
+        digest=content_digest(files.config, files.weights),
+        kind=found,
+        rank=weights.rank,
+        virtual_tokens=weights.virtual_count,
+        size=len(files.config) + len(files.weights) + len(text_settings.encode()),
+        base_model=base.name,
+        base_fingerprint=base.engine.fingerprint,
+        overrides=text_settings.overrides,
+        warnings=warnings,
+    )
+    return files, text_settings, description
 
 
-@transaction.atomic
+def _store(
+    actor: Actor,
+    project: Project | None,
+    name: str,
+    files: AdapterFiles,
+    text_settings: TextSettings,
+    description: _Description,
+    replace: bool,
+    on_added: Callable[[], None] | None = None,
+) -> ResolvedAdapter:
+    _admit(project, name, description.size, replace)  # before the write to storage, and again under the lock
+    version = AdapterVersion.objects.create(
+        name=name,
+        config=files.config,
+        text_settings=text_settings.encode(),
+        weights_path=f"adapters/{description.digest}-{secrets.token_hex(4)}.safetensors",
+        discard_after=timezone.now() + _TIME_TO_STORE,
+        **asdict(description),
+    )
+    try:
+        default_storage.save(version.weights_path, ContentFile(files.weights))
+        with transaction.atomic():
+            adapter = _make_current(actor, project, version, replace)
+            if on_added:
+                on_added()
+    except BaseException as error:
+        residency.erase(version)
+        if isinstance(error, IntegrityError):  # another request took the name in between
+            raise name_taken(name) from None
+        raise
+    if project is None:
+        lookup.flag_adapters.pop(name, None)
+    lookup.forget()
+    return ResolvedAdapter.of(adapter)
+
+
 def _make_current(actor: Actor, project: Project | None, version: AdapterVersion, replace: bool) -> Adapter:
-    if project:  # uploads take turns, so that the count holds
+    if project:  # a project's uploads take turns here, so that together they cannot exceed its limits
         Project.objects.select_for_update(no_key=True).get(id=project.id)
-    adapter = _existing(project, version.name, replace)
-    event = "adapter.updated" if adapter else "adapter.created"
-    adapter = adapter or Adapter(project=project, name=version.name)
+    if adapter := _admit(project, version.name, version.size, replace):
+        event = "adapter.updated"
+        _discard(_displaced_by_a_new_version(adapter))
+    else:
+        event, adapter = "adapter.created", Adapter(project=project, name=version.name)
     adapter.current = version
     adapter.save()
 
     version.number = (adapter.versions.aggregate(last=Max("number"))["last"] or 0) + 1
     version.adapter, version.discard_after = adapter, None
     version.save(update_fields=["number", "adapter", "discard_after"])
-    _discard(adapter.versions.filter(number__lte=version.number - VERSIONS_KEPT))
     details = {
         "name": version.name,
         "version": version.number,
@@ -165,15 +259,29 @@ def _make_current(actor: Actor, project: Project | None, version: AdapterVersion
     return adapter
 
 
-def _existing(project: Project | None, name: str, replace: bool) -> Adapter | None:
-    """The adapter that would be replaced. Raises if this one may not be added."""
+def _admit(project: Project | None, name: str, size: int, replace: bool) -> Adapter | None:
+    """Raises if a version of `size` bytes may not be added under this name. Returns the adapter that it replaces."""
     adapter = _named(project, name).first()
-    if not replace and (adapter or (project is None and name in lookup.flag_adapters)):
+    exists = adapter is not None or (project is None and name in lookup.flag_adapters)
+    if exists and not replace:
         raise name_taken(name)
-    if project and not adapter and project.adapters.count() >= settings.MAX_ADAPTERS_PER_PROJECT:
-        message = f"A project may have {settings.MAX_ADAPTERS_PER_PROJECT} adapters. Delete one first."
-        raise ApiError(400, message, code="too_many_adapters")
+    if not exists:  # an adapter that had its name before a model took it can still be replaced
+        _refuse_name_of_model(name)
+    if project and adapter:
+        require_room_for_adapters(project, 0, size, freed=_bytes_of(_displaced_by_a_new_version(adapter)))
+    elif project:
+        require_room_for_adapters(project, 1, size)
     return adapter
+
+
+def _displaced_by_a_new_version(adapter: Adapter) -> QuerySet[AdapterVersion]:
+    """The oldest versions, but never the one in use, so that a replacement can be undone even after a rollback."""
+    others = adapter.versions.exclude(id=adapter.current_id).order_by("-number").values_list("id", flat=True)
+    return AdapterVersion.objects.filter(id__in=list(others)[VERSIONS_KEPT - 2 :])
+
+
+def _bytes_of(versions: QuerySet[AdapterVersion]) -> int:
+    return int(versions.aggregate(size=Sum("size", default=0))["size"])
 
 
 def _named(project: Project | None, name: str) -> QuerySet[Adapter]:
@@ -184,14 +292,12 @@ def _discard(versions: QuerySet[AdapterVersion]) -> None:
     versions.update(adapter=None, discard_after=timezone.now() + _TIME_TO_SPREAD)
 
 
-def _check_name(name: str) -> None:
+def _require_valid_name(name: str) -> None:
     if not lookup.NAME.fullmatch(name):
         rule = f"up to {MAX_NAME_LENGTH} letters, digits and _ . : @ + - / signs, starting with a letter or digit"
         raise ApiError(400, f"Invalid adapter name {name[:200]!r}: use {rule}.", param="name")
+
+
+def _refuse_name_of_model(name: str) -> None:
     if get_runtime().find(name) or any(name in names for names in get_runtime().loading):
         raise name_taken(name, "is a base model's")
-
-
-def refuse_name_of_adapter(name: str, param: str, **signal: Any) -> None:
-    if name in lookup.flag_adapters or Adapter.objects.filter(name=name).exists():
-        raise name_taken(name, "is an adapter's, which the model would hide", param)

@@ -1,4 +1,4 @@
-"""The files that PEFT's save_pretrained writes."""
+"""The files of an adapter's folder: PEFT's two, and those that trainers save beside them."""
 
 import hashlib
 import io
@@ -7,6 +7,10 @@ from pathlib import Path
 from tokenloft_engine.errors import AdapterError
 
 CONFIG_FILE, WEIGHTS_FILE, PICKLE_FILE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+TOKENIZER_FILE, TOKENIZER_CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
+SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE = "special_tokens_map.json", "added_tokens.json"
+TEMPLATE_FILE, TOOL_TEMPLATE_FILE = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
+PROCESSOR_TEMPLATE_FILE, GENERATION_FILE = "chat_template.json", "generation_config.json"
 
 
 def read_folder(folder: Path) -> tuple[bytes, bytes]:
@@ -21,7 +25,7 @@ def read_folder(folder: Path) -> tuple[bytes, bytes]:
 
 
 def convert_pickle(data: bytes) -> bytes:
-    """To safetensors. This unpickles, if only tensors: keep it from strangers' files."""
+    """Returns the tensors as safetensors. Even `weights_only` unpickles, so use it only on the operator's files."""
     import safetensors.torch
     import torch
 

@@ -1,0 +1,87 @@
+"""The rules that need no engine: quotas, kept versions and names."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from tokenloft_apps.adapters import lookup, services
+from tokenloft_apps.adapters.models import Adapter, AdapterVersion
+from tokenloft_apps.adapters.uploads import AdapterFiles
+from tokenloft_apps.errors import ApiError
+from tokenloft_apps.tenants.services import create_project
+
+
+@pytest.fixture(autouse=True)
+def storage(settings, tmp_path):
+    settings.STORAGES = settings.STORAGES | {
+        "default": {"BACKEND": "django.core.files.storage.FileSystemStorage", "OPTIONS": {"location": tmp_path}}
+    }
+    return tmp_path / "adapters"
+
+
+@pytest.fixture
+def add(actor, project, monkeypatch):
+    """Adds an adapter of `size` bytes that no engine has checked."""
+
+    def validate(base, read_files, kind):
+        files = read_files()
+        facts = {"digest": "d", "kind": "lora", "rank": 1, "base_model": "m", "base_fingerprint": "f"}
+        return files, services.TextSettings(), services._Description(size=len(files.weights), **facts)
+
+    monkeypatch.setattr(services, "_validate", validate)
+    return lambda name, size=1, owner=project: services.add_adapter(
+        actor, owner, name, SimpleNamespace(), lambda: AdapterFiles(b"", bytes(size)), replace=True
+    )
+
+
+def kept(name):
+    return sorted(Adapter.objects.get(name=name).versions.values_list("number", flat=True))
+
+
+def test_the_version_in_use_survives_its_replacement(add, actor):
+    for _ in range(5):
+        add("pet")
+    services.roll_back_adapter(actor, Adapter.objects.get(), 1)
+    add("pet")
+    assert kept("pet") == [1, 3, 4, 5, 6]
+    add("pet")
+    assert kept("pet") == [3, 4, 5, 6, 7]
+
+
+def test_the_quota_counts_kept_versions_and_no_other_project(add, actor, project, settings, storage):
+    settings.MAX_ADAPTER_BYTES_PER_PROJECT = 500
+    for _ in range(6):  # the sixth takes the place of the first
+        add("pet", 100)
+    for name, size in (("other", 1), ("pet", 101)):
+        with pytest.raises(ApiError, match="may take 500 bytes") as refused:
+            add(name, size)
+        assert refused.value.code == "storage_limit_exceeded"
+    assert (kept("pet"), len(list(storage.iterdir()))) == ([2, 3, 4, 5, 6], 6)
+    add("theirs", 500, create_project(actor, name="outsider"))
+
+    settings.MAX_ADAPTER_BYTES_PER_PROJECT = 100
+    with lookup.find_now(project.id, "pet").contents.open_weights() as weights:
+        assert weights.read() == bytes(100)
+    services.delete_adapter(actor, project, "pet")
+    add("other", 100)
+
+
+def test_a_trained_adapter_is_added_together_with_its_callers_change_or_not_at_all(actor, project, storage):
+    def train(on_added):
+        base = {"base_model": "m", "base_fingerprint": "f", "rank": 4}
+        services.add_trained_adapter(actor, project, "ft:m:a", AdapterFiles(b"{}", b"w"), **base, on_added=on_added)
+
+    with pytest.raises(ZeroDivisionError):
+        train(lambda: 1 / 0)
+    assert (AdapterVersion.objects.count(), list(storage.iterdir())) == (0, [])
+    train(lambda: None)
+    assert (lookup.find_now(project.id, "ft:m:a").size, lookup.find_now(None, "ft:m:a")) == (3, None)
+
+
+def test_only_a_shared_adapter_keeps_a_name_from_a_model(add, project):
+    add("own")
+    add("shared", owner=None)
+    assert services.refuse_name_of_adapter("free", "name") is None
+    assert project.id in services.refuse_name_of_adapter("own", "name")
+    with pytest.raises(ApiError, match="shared adapter's"):
+        services.refuse_name_of_adapter("shared", "name")
