@@ -23,16 +23,16 @@ def header_value(scope: Scope, name: bytes) -> bytes | None:
     return next((value for key, value in scope["headers"] if key == name), None)
 
 
-def error_messages(error: ApiError) -> tuple[Message, Message]:
-    body = json.dumps(error.body()).encode()
+def error_messages(error: ApiError, path: str = "") -> tuple[Message, Message]:
+    body = json.dumps(error.body_for(path)).encode()
     headers = {"content-type": "application/json", "content-length": str(len(body)), **error.headers}
     encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
     start = {"type": "http.response.start", "status": error.status, "headers": encoded}
     return start, {"type": "http.response.body", "body": body}
 
 
-async def send_error(send: Send, error: ApiError) -> None:
-    for message in error_messages(error):
+async def send_error(send: Send, error: ApiError, path: str = "") -> None:
+    for message in error_messages(error, path):
         await send(message)
 
 

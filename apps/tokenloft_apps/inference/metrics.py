@@ -1,6 +1,8 @@
 """What the pipeline measures. No label holds text that a caller chose: `model` is a loaded base model's name."""
 
 import time
+from functools import cache
+from typing import NamedTuple
 
 from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
 
@@ -22,26 +24,55 @@ _ended = Counter("tokenloft_requests", "Admitted requests, by how they ended.", 
 _queued = Gauge("tokenloft_queued_requests", "Admitted requests that have had no output yet.")
 
 
-class Stopwatch:
-    """Times one admitted request. `started` is from `time.perf_counter`."""
+class _Series(NamedTuple):
+    model: str
+    first_token: Histogram
+    inter_token: Histogram
+    duration: Histogram
 
-    def __init__(self, model: str, started: float) -> None:
-        self._model, self._started = model, started
-        self._last_output: float | None = None
-        self._observe_gap = _inter_token.labels(model).observe
-        _queued.inc()
+
+@cache
+def _series_of(model: str) -> _Series:
+    return _Series(model, _first_token.labels(model), _inter_token.labels(model), _duration.labels(model))
+
+
+class Stopwatch:
+    """Times one request from when it is parsed, by `time.monotonic`. Metrics get the times only if it is `observed`."""
+
+    def __init__(self, observed: bool) -> None:
+        self.started_at = self.admitted_at = time.monotonic()
+        self.scheduled_at: float | None = None  # when the engine began on it
+        self.first_output_at: float | None = None
+        self.last_output_at = 0.0
+        self.outcome: str | None = None
+        self._observed = observed
+
+    @property
+    def queue_seconds(self) -> float:
+        """All of its time since admission, if the engine never began on it."""
+        return max((self.scheduled_at or time.monotonic()) - self.admitted_at, 0.0)
+
+    def admitted(self, model: str) -> None:
+        self.admitted_at, self._series = time.monotonic(), _series_of(model)
+        if self._observed:
+            _queued.inc()
 
     def output(self) -> None:
-        now = time.perf_counter()
-        if self._last_output is None:
-            _queued.dec()
-            _first_token.labels(self._model).observe(now - self._started)
-        else:
-            self._observe_gap(now - self._last_output)
-        self._last_output = now
+        now = time.monotonic()
+        if self.first_output_at is None:
+            self.first_output_at = now
+            if self._observed:
+                _queued.dec()
+                self._series.first_token.observe(now - self.started_at)
+        elif self._observed:
+            self._series.inter_token.observe(now - self.last_output_at)
+        self.last_output_at = now
 
     def stop(self, outcome: str) -> None:
-        if self._last_output is None:
-            _queued.dec()
-        _duration.labels(self._model).observe(time.perf_counter() - self._started)
-        _ended.labels(self._model, outcome).inc()
+        """Only the first call counts."""
+        if self._observed and self.outcome is None:
+            if self.first_output_at is None:
+                _queued.dec()
+            self._series.duration.observe(time.monotonic() - self.started_at)
+            _ended.labels(self._series.model, outcome).inc()
+        self.outcome = self.outcome or outcome

@@ -1,10 +1,16 @@
-"""Each project's open requests. The bounds are a project's own, so only the one that floods is refused."""
+"""What each project has open on this server: requests, sequences and bytes of memory.
+
+The bounds are a project's own, so only the one that floods is refused. Use all of this on the event loop.
+"""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import TypeVar, TypeVarTuple
+from functools import cached_property
+from typing import Self, TypeVar, TypeVarTuple
+
+from django.apps import apps
+from django.conf import settings
 
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.registry.runtime import get_runtime
@@ -13,52 +19,124 @@ Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
 
 MAX_SEQUENCES = 65_536  # the prompts and choices of all of a project's open requests
-_THREADS_A_PROJECT = 2
-
-_threads = ThreadPoolExecutor(8, thread_name_prefix="tokenizer")
-_queues: dict[str, "Queue"] = {}
+_THREADS, _THREADS_A_PROJECT = 8, 2
+_VIEWS_A_PROJECT = 4
 
 
 class Queue:
+    """The totals of one project's tickets."""
+
     def __init__(self) -> None:
-        self.requests = self._sequences = 0
-        self._turns = asyncio.Semaphore(_THREADS_A_PROJECT)
+        self.requests = self.sequences = self.bytes = 0
+
+    @cached_property
+    def thread_turns(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(_THREADS_A_PROJECT)
+
+    @cached_property
+    def view_turns(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(_VIEWS_A_PROJECT)
+
+
+class Queues:
+    """All projects' queues. A project's batch lines and its management calls each have a queue of their own."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Queue] = {}
+        self.bytes = 0
+        self.threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="tokenizer")
+
+    def enter(self, name: str) -> "Ticket":
+        """Use the ticket in a `with` block, whose end gives back all that it holds."""
+        limit = get_runtime().options.max_queued_requests
+        if (queue := self.by_name.get(name)) is None:
+            queue = self.by_name[name] = Queue()
+        elif queue.requests >= limit:
+            raise _full(f"it may have {limit} requests open at a time")
+        queue.requests += 1
+        return Ticket(self, name, queue)
+
+    def byte_limit(self, queue: Queue) -> int:
+        """At most half of what the others leave, so that however many projects flood, some memory is left."""
+        left_by_others = settings.REQUEST_MEMORY_BYTES - (self.bytes - queue.bytes)
+        return int(min(settings.REQUEST_MEMORY_BYTES_PER_PROJECT, left_by_others // 2))
+
+
+class Ticket:
+    """One open request's part of its project's queue."""
+
+    def __init__(self, queues: Queues, name: str, queue: Queue) -> None:
+        self.queue, self._queues, self._name = queue, queues, name
+        self.bytes = self._sequences = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release(self.bytes)
+        self.queue.sequences -= self._sequences
+        self.queue.requests -= 1
+        if not self.queue.requests:
+            del self._queues.by_name[self._name]
+
+    def add_sequences(self, count: int) -> None:
+        if self.queue.sequences + count > MAX_SEQUENCES:
+            raise _full(f"it may have {MAX_SEQUENCES} prompts and choices open at a time")
+        self.queue.sequences += count
+        self._sequences += count
+
+    def require_possible(self, size: int, remedy: str) -> None:
+        """Refuses a request that could not take `size` more bytes even on an idle server."""
+        limit = min(settings.REQUEST_MEMORY_BYTES_PER_PROJECT, settings.REQUEST_MEMORY_BYTES // 2)
+        if self.bytes + size > limit:
+            raise ApiError(
+                413,
+                f"This request would take {_mebibytes(self.bytes + size)} of the server's memory, and a project may "
+                f"hold {_mebibytes(limit)}. {remedy}",
+                code="memory_limit_exceeded",
+            )
+
+    def reserve(self, size: int, remedy: str = "Send less in one request.") -> None:
+        """For work that has not begun. Half of the limit is kept for the replies of requests that are running."""
+        limit = self._queues.byte_limit(self.queue)
+        if self.queue.bytes - self.bytes > limit // 2 or self.queue.bytes + size > limit:
+            self.require_possible(size, remedy)
+            raise _full(f"its open requests hold {_mebibytes(self.queue.bytes)} of the server's memory")
+        self._add(size)
+
+    def grow(self, size: int) -> bool:
+        """For what is in memory already. Returns whether the project is still within its limit."""
+        self._add(size)
+        return self.queue.bytes <= self._queues.byte_limit(self.queue)
+
+    def release(self, size: int) -> None:
+        self._add(-size)
 
     async def off_the_loop(self, work: Callable[[*Args], Result], *args: *Args) -> Result:
-        """For tokenizing and compiling grammars. One project's slow work cannot take all the threads."""
-        async with self._turns:
-            running = asyncio.wrap_future(_threads.submit(work, *args))
+        """For parsing, tokenizing and encoding. One project's slow work cannot take all the threads."""
+        async with self.queue.thread_turns:
+            running = asyncio.wrap_future(self._queues.threads.submit(work, *args))
             try:
                 return await asyncio.shield(running)
             except asyncio.CancelledError:
                 await asyncio.gather(running, return_exceptions=True)  # hanging up does not free the thread
                 raise
 
-    @contextmanager
-    def holding(self, sequences: int) -> Iterator[None]:
-        if self._sequences + sequences > MAX_SEQUENCES:
-            raise _full(f"{MAX_SEQUENCES} prompts and choices")
-        self._sequences += sequences
-        try:
-            yield
-        finally:
-            self._sequences -= sequences
+    def _add(self, size: int) -> None:
+        self.bytes += size
+        self.queue.bytes += size
+        self._queues.bytes += size
 
 
-@contextmanager
-def place_in_queue(project_id: str) -> Iterator[Queue]:
-    queue = _queues.setdefault(project_id, Queue())
-    if queue.requests >= get_runtime().options.max_queued_requests:
-        raise _full(f"{get_runtime().options.max_queued_requests} requests")
-    queue.requests += 1
-    try:
-        yield queue
-    finally:
-        queue.requests -= 1
-        if not queue.requests:
-            del _queues[project_id]
+def get_queues() -> Queues:
+    queues: Queues = apps.get_app_config("inference").queues  # type: ignore[attr-defined]
+    return queues
 
 
-def _full(limit: str) -> ApiError:
-    message = f"This project's queue is full: it may have {limit} open at a time."
+def _full(cause: str) -> ApiError:
+    message = f"This project's queue is full: {cause}. Try again when some have ended."
     return ApiError(503, message, code="queue_full", headers={"retry-after": "1"})
+
+
+def _mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB"

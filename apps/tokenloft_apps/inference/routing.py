@@ -11,10 +11,10 @@ from tokenloft_apps.inference.consumers.models import ModelsConsumer
 from tokenloft_apps.inference.consumers.tokens import TokensConsumer
 
 routes: list[URLPattern] = [
-    re_path(r"^v1/chat/completions\Z", CallConsumer.as_asgi(call_type=ChatCall)),
-    re_path(r"^v1/completions\Z", CallConsumer.as_asgi(call_type=CompletionCall)),
-    re_path(r"^v1/embeddings\Z", CallConsumer.as_asgi(call_type=EmbeddingCall)),
+    re_path(r"^(?:v1/)?chat/completions\Z", CallConsumer.as_asgi(call_type=ChatCall)),
+    re_path(r"^(?:v1/)?completions\Z", CallConsumer.as_asgi(call_type=CompletionCall)),
+    re_path(r"^(?:v1/)?embeddings\Z", CallConsumer.as_asgi(call_type=EmbeddingCall)),
     re_path(r"^(?:v1/)?tokenize\Z", TokensConsumer.as_asgi(body_type=TokenizeBody)),
     re_path(r"^(?:v1/)?detokenize\Z", TokensConsumer.as_asgi(body_type=DetokenizeBody)),
-    re_path(r"^v1/models(?:/(?P<name>.+))?\Z", ModelsConsumer.as_asgi()),
+    re_path(r"^(?:v1/)?models(?:/(?P<name>.+))?\Z", ModelsConsumer.as_asgi()),
 ]

@@ -1,6 +1,8 @@
 """What the `model` of a request means to its caller: a base model, or an adapter on one."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from tokenloft_apps import database
 from tokenloft_apps.adapters import lookup
@@ -8,6 +10,20 @@ from tokenloft_apps.adapters.lookup import ResolvedAdapter
 from tokenloft_apps.registry.names import model_not_found
 from tokenloft_apps.registry.runtime import LoadedModel, get_runtime, unavailable
 from tokenloft_apps.tenants.caller import Caller
+
+if TYPE_CHECKING:
+    from tokenloft_engine.text.chat import ChatTemplate
+
+# Takes a request's ASGI scope, its body and its `send`.
+Relay = Callable[[dict[str, Any], bytes, Callable[[dict[str, Any]], Awaitable[None]]], Awaitable[None]]
+
+
+class HeldElsewhere(Exception):  # noqa: N818
+    """Another replica holds the model. The consumer passes the request on through `relay`, and bills nothing."""
+
+    def __init__(self, relay: Relay) -> None:
+        super().__init__("Another replica holds this model.")
+        self.relay = relay
 
 
 @dataclass(frozen=True)
@@ -19,6 +35,16 @@ class Target:
     @property
     def virtual_tokens(self) -> int:
         return self.adapter.virtual_tokens if self.adapter else 0
+
+    @property
+    def chat_template(self) -> "ChatTemplate":
+        """May be slow, so use it off the event loop."""
+        return self.base.engine.chat_template
+
+    @property
+    def end_ids(self) -> frozenset[int]:
+        """Tokens that end a reply, besides the base model's own."""
+        return frozenset()
 
     def is_open_to(self, caller: Caller) -> bool:
         return caller.may_use_any((self.name, *self.base.names))

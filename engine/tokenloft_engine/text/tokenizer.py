@@ -2,16 +2,25 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Encoding
 from tokenizers import Tokenizer as RustTokenizer
 
 from tokenloft_engine.errors import ModelError, RequestError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# The Rust tokenizer needs some 150 bytes a character, so a long text goes through it in overlapping windows.
+WINDOW_CHARACTERS = 2**16
+_OVERLAP_CHARACTERS = 2**10
+_SHORT_CHARACTERS = 2**11  # encoded in less time than it takes to give up the GIL and get it back
+_USUAL_CHARACTERS_A_TOKEN = 5
+_SPARE_TOKENS = 64  # the tokens next to a cut may differ from those of the whole text
 
 
 class Tokenizer:
@@ -33,6 +42,8 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {token_id: text.encode() for text, token_id in self.added_ids.items()}
         decoder = json.dumps(json.loads(self._rust.decoder.__getstate__())) if self._rust.decoder else ""
         self._byte_level, self._byte_fallback = '"ByteLevel"' in decoder, '"ByteFallback"' in decoder
+        self._shared_ids = list(range(max(vocab_size, self.known_tokens, *(token + 1 for token in added))))
+        self.special_ends = self._find_special_ends()
         self._anchor: list[int] = self.encode("a", add_special_tokens=False)[-1:]
 
     @classmethod
@@ -47,11 +58,41 @@ class Tokenizer:
         return cls(pretrained, vocab_size, eos_ids)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        # The batch form, because it releases the GIL.
-        ids: list[int] = self._rust.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        """Takes memory in proportion to the ids that it returns, however long the text is."""
+        if len(text) <= _SHORT_CHARACTERS:
+            ids: list[int] = self._rust.encode(text, add_special_tokens=add_special_tokens).ids
+        elif len(text) <= WINDOW_CHARACTERS:  # the batch form releases the GIL
+            ids = self._rust.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        else:
+            before, after = self.special_ends if add_special_tokens else ((), ())
+            ids = list(before)
+            for window in self._encode_in_windows(text):
+                ids += self.share(window)
+            ids += after
         return ids
 
+    def clip(self, text: str, tokens: int, keep_end: bool = False) -> str:
+        """A start, or an end, of `text` that holds more than `tokens` tokens, so that the rest need not be encoded.
+
+        Returns `text` itself when there is little to save.
+        """
+        if len(text) <= max(WINDOW_CHARACTERS, tokens * _USUAL_CHARACTERS_A_TOKEN):
+            return text
+        counted = 0
+        for length in range(WINDOW_CHARACTERS, len(text), WINDOW_CHARACTERS):
+            start = len(text) - length if keep_end else length - WINDOW_CHARACTERS
+            counted += len(self.encode(text[start : start + WINDOW_CHARACTERS], False)) - _SPARE_TOKENS
+            if counted > tokens:
+                return text[start:] if keep_end else text[:length]
+        return text
+
+    def share(self, token_ids: Iterable[int]) -> tuple[int, ...]:
+        """The same valid ids, as objects that all prompts share: 8 bytes a token, where ints of their own take 40."""
+        return tuple(map(self._shared_ids.__getitem__, token_ids))
+
     def decode(self, token_ids: Sequence[int]) -> str:
+        if len(token_ids) > _SHORT_CHARACTERS:  # the batch form releases the GIL
+            return str(self._rust.decode_batch([list(token_ids)], skip_special_tokens=False)[0])
         text: str = self._rust.decode(list(token_ids), skip_special_tokens=False)
         return text
 
@@ -61,14 +102,44 @@ class Tokenizer:
             self._bytes[token_id] = self._spell(token_id)
         return self._bytes[token_id]
 
-    def check_ids(self, token_ids: Iterable[int], param: str) -> None:
-        for token in token_ids:
+    def pieces(self, token_ids: Sequence[int]) -> list[str]:
+        """The tokens as the vocabulary writes them, such as "Ġthe"."""
+        by_id = {token: self._rust.id_to_token(token) or "" for token in set(token_ids)}
+        return [by_id[token] for token in token_ids]
+
+    def check_ids(self, token_ids: Collection[int], param: str) -> None:
+        for token in (min(token_ids), max(token_ids)) if token_ids else ():
             if not 0 <= token < self.vocab_size:
                 raise RequestError(f"{param} has token id {token}; this model's are 0 to {self.vocab_size - 1}.", param)
 
     def to_json(self) -> str:
         text: str = self._rust.to_str()
         return text
+
+    def _find_special_ends(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The tokens that `add_special_tokens` puts before a text and after it, such as [CLS] and [SEP]."""
+        encoding = self._rust.encode("a")
+        of_text = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        if not of_text:
+            return tuple(encoding.ids), ()
+        return tuple(encoding.ids[: of_text[0]]), tuple(encoding.ids[of_text[-1] + 1 :])
+
+    def _encode_in_windows(self, text: str) -> Iterator[list[int]]:
+        """Two windows join in the middle of their overlap, where neither's edge affects the tokens."""
+        start = joint = 0  # `start` counts from the start of the text, and `joint` from that of the window
+        while True:
+            [window] = self._rust.encode_batch([text[start : start + WINDOW_CHARACTERS]], add_special_tokens=False)
+            first = _token_at(window, joint) if joint else 0
+            if start + WINDOW_CHARACTERS >= len(text):
+                yield window.ids[first:]
+                return
+            next_joint = WINDOW_CHARACTERS - _OVERLAP_CHARACTERS
+            yield window.ids[first : _token_at(window, next_joint)]
+            # The next window starts where a token does, so that a long run, as of digits, is grouped the same way.
+            step = next_joint - _OVERLAP_CHARACTERS
+            if (token := _token_at(window, step)) < len(window):
+                step = max(min(window.token_to_chars(token)[0], step), step - _OVERLAP_CHARACTERS)
+            start, joint = start + step, next_joint - step
 
     def _spell(self, token_id: int) -> bytes:
         piece: str | None = self._rust.id_to_token(token_id)
@@ -80,6 +151,11 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         # After another token, because decoders drop the leading space of a text.
         return self.decode([*self._anchor, token_id]).removeprefix(self.decode(self._anchor)).encode()
+
+
+def _token_at(encoding: Encoding, character: int) -> int:
+    """The index of the first token that ends after this character."""
+    return bisect_right(range(len(encoding)), character, key=lambda token: int(encoding.token_to_chars(token)[1]))
 
 
 @cache

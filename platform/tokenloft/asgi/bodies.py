@@ -72,7 +72,7 @@ class BodyLimits:
                 return message
             if not (replied or refused):
                 refused = True
-                await send_error(send, _too_large(limit))
+                await send_error(send, _too_large(limit), scope["path"])
             return {"type": "http.disconnect"}  # the one ending that every application already handles
 
         async def send_unless_refused(message: Message) -> None:

@@ -8,7 +8,7 @@ from tokenloft.paths import is_api_path
 from tokenloft_apps.errors import ApiError
 
 _ALWAYS_ALLOWED_HEADERS = ("accept", "accept-language", "content-language", "content-type")
-_EXPOSED_HEADERS = b"x-request-id, retry-after, retry-after-ms, x-should-retry, " + b", ".join(
+_EXPOSED_HEADERS = b"x-request-id, request-id, retry-after, retry-after-ms, x-should-retry, " + b", ".join(
     b"x-ratelimit-%s-%s" % (figure, unit)
     for figure in (b"limit", b"remaining", b"reset")
     for unit in (b"requests", b"tokens")

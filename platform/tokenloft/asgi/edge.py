@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from tokenloft.messages import Application, Message, Receive, Scope, Send, adding_headers, new_request_id, send_error
 from tokenloft.paths import is_api_path
-from tokenloft_apps.errors import ApiError, storage_unavailable
+from tokenloft_apps.errors import ApiError, is_anthropic_path, storage_unavailable
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,8 @@ class RequestIds:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request_id = new_request_id()
-        send = adding_headers(send, [(b"x-request-id", request_id.encode())])
+        names = (b"x-request-id", b"request-id") if is_anthropic_path(scope["path"]) else (b"x-request-id",)
+        send = adding_headers(send, [(name, request_id.encode()) for name in names])
         await self.application({**scope, "request_id": request_id}, receive, send)
 
 
@@ -45,13 +46,14 @@ class JsonErrors:
             if not can_answer:
                 raise
             if isinstance(error, ApiError):
-                await send_error(send, error)
+                answer = error
             elif isinstance(error, OSError):  # no room for a large body's temporary file
                 logger.exception("The disk failed")
-                await send_error(send, storage_unavailable())
+                answer = storage_unavailable()
             else:
                 logger.exception("Request %s failed", scope["request_id"])
-                await send_error(send, ApiError(500, f"The server failed. Its log has more on {scope['request_id']}."))
+                answer = ApiError(500, f"The server failed. Its log has more on {scope['request_id']}.")
+            await send_error(send, answer, scope["path"])
 
 
 @dataclass(frozen=True)

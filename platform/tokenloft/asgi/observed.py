@@ -17,7 +17,7 @@ _HUNG_UP = 499  # nginx's status for a client that left before the reply
 _PROBES = ("health", "metrics")
 _ROUTES = {
     *("chat", "completions", "embeddings", "responses", "files", "batches", "tokenize", "detokenize", "models"),
-    *("adapters", "organization", "admin", "static", *_PROBES),
+    *("messages", "rerank", "fine_tuning", "adapters", "organization", "admin", "static", *_PROBES),
 }
 _replies = Counter("tokenloft_http_requests", "HTTP requests, by the path's first word.", ["route", "status"])
 _refusals = Counter("tokenloft_refusals", "API errors sent as a status, by their code or else type.", ["cause"])
@@ -52,13 +52,13 @@ def _cause_in(body: bytes) -> str | None:
     """Codes and types are constants of this program, so there are few of them."""
     try:
         error = json.loads(body)["error"]
-        return str(error["code"] or error["type"])
-    except (ValueError, LookupError, TypeError):  # a page
+        return str(error.get("code") or error["type"])
+    except (ValueError, LookupError, TypeError, AttributeError):  # a page
         return None
 
 
 def _record(scope: Scope, status: int, cause: str | None, seconds: float) -> None:
-    word = scope["path"].lstrip("/").removeprefix("v1/").partition("/")[0]
+    word = scope["path"].lstrip("/").removeprefix("v1/").removeprefix("v2/").partition("/")[0]
     _replies.labels(word if word in _ROUTES else "other", status).inc()
     if word in _PROBES:
         return

@@ -3,7 +3,10 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, NamedTuple
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+import msgspec
 
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.inference.targets import Target
@@ -33,11 +36,12 @@ class Usage(NamedTuple):
 
 class Call(ABC):
     body_type: ClassVar[type[PromptBody]]
-    kind: ClassVar[Literal["completions", "embeddings"]] = "completions"
+    kind: ClassVar[str] = "completions"  # in the ledger
     prompt_field: ClassVar[str] = "prompt"
     target: Target  # set by the pipeline before `prepare`
     in_batch = False
     stores = False  # whether `store` has anything to do
+    extra_bytes = 0  # memory that the pipeline cannot tell from the engine's requests; set it by the end of `prepare`
 
     def __init__(self, body: PromptBody, request_id: str) -> None:
         self.body, self.request_id = body, request_id
@@ -46,6 +50,15 @@ class Call(ABC):
     def choices(self) -> int:
         """Sequences for each prompt. Sequence i belongs to prompt i // choices."""
         return 1
+
+    @property
+    def end_user(self) -> str:
+        """Who the project says is behind the request, for usage reports."""
+        return self.body.end_user
+
+    @property
+    def streams(self) -> bool:
+        return False
 
     async def look_up(self, caller: Caller) -> None:  # noqa: B027
         """Fetches what the body refers to. Comes before the pipeline."""
@@ -57,6 +70,10 @@ class Call(ABC):
     @abstractmethod
     def reply(self, outputs: Sequence[Delta], usage: Usage) -> Json:
         """The whole reply, from each sequence's merged deltas."""
+
+    def token_count(self) -> Json:
+        """The reply of this kind's counting route, if it has one. Runs off the event loop, in place of `prepare`."""
+        raise NotImplementedError
 
     def reasoning_tokens(self, outputs: Sequence[Delta]) -> int:
         return 0
@@ -71,6 +88,16 @@ class Call(ABC):
 class StreamingCall(Call):
     body: GenerationBody
     typed_events: ClassVar[bool] = False  # each is named by its `type`, and no [DONE] follows the last
+    keeps_stream: ClassVar[bool] = True  # whether what was streamed stays in memory until the end
+
+    @property
+    def streams(self) -> bool:
+        return self.body.stream
+
+    @cached_property
+    def reports_usage_as_it_goes(self) -> bool:
+        """Whether every event carries the request's usage so far."""
+        return False
 
     @abstractmethod
     def events(self, index: int, delta: Delta) -> list[Json]: ...
@@ -85,6 +112,7 @@ class StreamingCall(Call):
 class GenerationCall(StreamingCall):
     """A choice of a whole reply and one of a stream come from the same method, given a larger or smaller delta."""
 
+    keeps_stream = False
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -92,11 +120,16 @@ class GenerationCall(StreamingCall):
     def __init__(self, body: PromptBody, request_id: str) -> None:
         super().__init__(body, request_id)
         self._created = int(time.time())
+        self._id = f"{self.id_prefix}-{request_id.removeprefix('req_')}"
         self._wants_usage = bool(self.body.stream_options and self.body.stream_options.include_usage)
 
     @property
     def choices(self) -> int:
         return self.body.n
+
+    @cached_property
+    def reports_usage_as_it_goes(self) -> bool:
+        return bool(getattr(self.body.stream_options, "continuous_usage_stats", None))
 
     @property
     def logprob_writer(self) -> LogprobWriter:
@@ -110,17 +143,36 @@ class GenerationCall(StreamingCall):
     def stream_choices(self, index: int, delta: Delta) -> list[Json]:
         return [self.choice(index, delta)] if delta.text or delta.logprobs or delta.finish_reason else []
 
+    def reply_extras(self, outputs: Sequence[Delta]) -> Json:
+        """Fields of a whole reply beside its choices."""
+        return {}
+
+    def chunk_extras(self, index: int, delta: Delta) -> Json:
+        """Fields of a stream's chunk beside its choice. They go in the first chunk that `delta` makes."""
+        return {}
+
     def reply(self, outputs: Sequence[Delta], usage: Usage) -> Json:
-        choices = [self.choice(index, output) for index, output in enumerate(outputs)]
-        return self._envelope(self.whole_object, choices) | {"usage": usage.json()}
+        # Each choice is encoded at once, so that the objects of only one's logprobs exist at a time.
+        choices = [msgspec.Raw(msgspec.json.encode(self.choice(*pair))) for pair in enumerate(outputs)]
+        return self._envelope(self.whole_object, choices) | {"usage": usage.json()} | self.reply_extras(outputs)
 
     def events(self, index: int, delta: Delta) -> list[Json]:
-        usage = {"usage": None} if self._wants_usage else {}
-        return [self._envelope(self.chunk_object, [choice]) | usage for choice in self.stream_choices(index, delta)]
+        chunks = [self._envelope(self.chunk_object, [choice]) for choice in self.stream_choices(index, delta)]
+        if chunks:
+            chunks[0] |= self.chunk_extras(index, delta)
+        return chunks
 
     def closing_events(self, usage: Usage) -> list[Json]:
         return [self._envelope(self.chunk_object, []) | {"usage": usage.json()}] if self._wants_usage else []
 
-    def _envelope(self, kind: str, choices: list[Json]) -> Json:
-        identity = f"{self.id_prefix}-{self.request_id.removeprefix('req_')}"
-        return {"id": identity, "object": kind, "created": self._created, "model": self.target.name, "choices": choices}
+    def _envelope(self, kind: str, choices: Sequence[Json | msgspec.Raw]) -> Json:
+        envelope = {
+            "id": self._id,
+            "object": kind,
+            "created": self._created,
+            "model": self.target.name,
+            "choices": choices,
+        }
+        if self._wants_usage:
+            envelope["usage"] = None
+        return envelope

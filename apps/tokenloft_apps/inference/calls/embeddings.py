@@ -2,19 +2,22 @@
 
 import base64
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
+import msgspec
 import numpy as np
 
 from tokenloft_apps.inference.calls.base import Call, Json, Usage
 from tokenloft_apps.inference.wire.parsing import invalid
-from tokenloft_apps.inference.wire.prompts import PromptBody, Prompts, each_prompt
+from tokenloft_apps.inference.wire.prompts import PromptBody, Prompts, each_prompt, naming_prompt, refuse_fields
 from tokenloft_engine import ContextLengthError, Delta, Request, RequestError
 
 _FOREIGN_IDS = (
     " Token ids must come from this model's tokenizer. LangChain's OpenAIEmbeddings sends tiktoken's, unless it is "
     "given check_embedding_ctx_length=False."
 )
+# What a number of an embedding takes: its JSON, twice while the reply's parts are joined.
+_NUMBER_BYTES = {"float": 44, "base64": 12}
 
 
 class EmbeddingBody(PromptBody, kw_only=True):
@@ -22,27 +25,56 @@ class EmbeddingBody(PromptBody, kw_only=True):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
 
+    # vLLM's and llama.cpp's. The values that describe what is done anyway are accepted.
+    normalize: bool | None = None
+    use_activation: bool | None = None
+    embd_normalize: int | None = None
+    embed_dtype: Literal["float32"] = "float32"
+    endianness: Literal["native", "little"] = "native"
+    messages: Any = None
+    instruction: Any = None
+    prompt_name: Any = None
+    lora_path: Any = None
+    adapter_id: Any = None
+
+    @property
+    def wants_unit_length(self) -> bool | None:
+        """None leaves it to the model's own files."""
+        if self.embd_normalize not in (None, -1, 2):
+            raise invalid("embd_normalize", "only 2 (unit length) and -1 (as it is) are supported.")
+        by_norm = None if self.embd_normalize is None else self.embd_normalize == 2
+        return next((wish for wish in (self.use_activation, self.normalize, by_norm) if wish is not None), None)
+
 
 class EmbeddingCall(Call):
     body: EmbeddingBody
     body_type = EmbeddingBody
-    kind = "embeddings"
+    kind, prompt_field = "embeddings", "input"
 
     def prepare(self) -> list[Request]:
         body, engine = self.body, self.target.base.engine
+        refuse_fields(body, "messages", "instruction", "prompt_name", instead=" Put all the text in input.")
+        refuse_fields(body, "lora_path", "adapter_id", instead=" Give the adapter's name as model.")
         width = engine.embedding_size
         if body.dimensions is not None and not 1 <= body.dimensions <= width:
             raise invalid("dimensions", f"it must be between 1 and {width} for this model.")
-        try:
-            prompts = [
-                body.token_ids(engine, each, "input", self.target.virtual_tokens)
-                for each in each_prompt(body.input, "input")
-            ]
-        except ContextLengthError:
-            raise
-        except RequestError as error:
-            raise RequestError(f"{error}{_FOREIGN_IDS}", error.param) from None
-        return [Request("", ids, embed=True) for ids in prompts]
+        if body.wants_unit_length is False and engine.pooling.normalize:
+            param = (
+                "normalize"
+                if body.normalize is False
+                else "embd_normalize"
+                if body.embd_normalize
+                else "use_activation"
+            )
+            raise invalid(param, "this model's embeddings always have unit length.")
+        inputs, requests = each_prompt(body.input, "input"), []
+        for number, each in enumerate(inputs):
+            with naming_prompt("input", number, len(inputs)):
+                requests.append(Request("", self._token_ids(each), embed=True))
+        self.extra_bytes = len(requests) * (
+            width * 4 + (body.dimensions or width) * _NUMBER_BYTES[body.encoding_format]
+        )
+        return requests
 
     def reply(self, outputs: Sequence[Delta], usage: Usage) -> Json:
         return {
@@ -55,8 +87,19 @@ class EmbeddingCall(Call):
             "usage": {"prompt_tokens": usage.prompt_tokens, "total_tokens": usage.prompt_tokens},
         }
 
-    def _encode(self, embedding: tuple[float, ...]) -> str | list[float]:
-        vector = np.array(embedding[: self.body.dimensions], "<f4")
-        if self.body.dimensions:  # as OpenAI does: shortened, then back to unit length
+    def _token_ids(self, given: str | list[int]) -> tuple[int, ...]:
+        try:
+            return self.body.token_ids(self.target.base.engine, given, "input", self.target.virtual_tokens)
+        except ContextLengthError:
+            raise
+        except RequestError as error:
+            raise RequestError(f"{error}{_FOREIGN_IDS}", error.param) from None
+
+    def _encode(self, embedding: Sequence[float]) -> str | msgspec.Raw:
+        """As JSON at once, which takes less memory than a list of floats does."""
+        vector, unit_length = np.array(embedding[: self.body.dimensions], "<f4"), self.body.wants_unit_length
+        if unit_length or (self.body.dimensions and unit_length is None):  # OpenAI scales a shortened one too
             vector /= np.linalg.norm(vector) or 1
-        return base64.b64encode(vector.tobytes()).decode() if self.body.encoding_format == "base64" else vector.tolist()
+        if self.body.encoding_format == "base64":
+            return base64.b64encode(vector.tobytes()).decode()
+        return msgspec.Raw(msgspec.json.encode(vector.tolist()))

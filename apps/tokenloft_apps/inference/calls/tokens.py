@@ -1,21 +1,25 @@
 """POST /tokenize and /detokenize. They run no model, so they have no context limit and are not billed."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Annotated, Any
 
 import msgspec
+from django.conf import settings
 
 from tokenloft_apps.inference.calls.base import Json
+from tokenloft_apps.inference.targets import Target
 from tokenloft_apps.inference.wire.messages import Messages, Tools, encode_rendered, render
 from tokenloft_apps.inference.wire.parsing import invalid
+from tokenloft_apps.inference.wire.prompts import refuse_fields
 
-if TYPE_CHECKING:
-    from tokenloft_engine import Engine
+MAX_TOKENS = 2**21
+MAX_SPELLED_TOKENS = 2**20  # for /detokenize and return_token_strs, where each token becomes a string
 
 
 class TokenizeBody(msgspec.Struct, kw_only=True):
     model: str | None = None
     prompt: str | None = None
     add_special_tokens: bool | None = None
+    return_token_strs: bool = False
 
     messages: Messages | None = None
     tools: Tools = []
@@ -24,20 +28,46 @@ class TokenizeBody(msgspec.Struct, kw_only=True):
     chat_template: Any = None
     chat_template_kwargs: dict[str, Any] = {}
 
-    def answer(self, engine: "Engine") -> Json:
+    # Other servers act on these, so ignoring them would give a wrong answer without a word.
+    truncate_prompt_tokens: Any = None
+    add_special: Any = None
+    with_pieces: Any = None
+    parse_special: bool = True
+
+    def answer(self, target: Target) -> Json:
+        engine = target.base.engine
+        refuse_fields(self, "truncate_prompt_tokens", instead=" This route returns every token.")
+        refuse_fields(self, "add_special", instead=" Use add_special_tokens.")
+        refuse_fields(self, "with_pieces", instead=" Use return_token_strs.")
+        if not self.parse_special:
+            raise invalid("parse_special", "special tokens in a prompt are always read as such.")
         if self.prompt is not None and self.messages is None:
             tokens = engine.tokenizer.encode(self.prompt, self.add_special_tokens is not False)
         elif self.messages is not None and self.prompt is None:
             tokens = encode_rendered(engine, render(engine, self.messages, self), self.add_special_tokens)
         else:
             raise invalid("prompt", "send either prompt or messages.")
-        return {"tokens": tokens, "count": len(tokens), "max_model_len": engine.max_model_len}
+        limit = MAX_SPELLED_TOKENS if self.return_token_strs else MAX_TOKENS
+        if len(tokens) > limit:
+            raise invalid(
+                "prompt" if self.prompt else "messages", f"it has more than {limit:,} tokens. Send it in parts."
+            )
+        reply: Json = {"tokens": tokens, "count": len(tokens), "max_model_len": engine.max_model_len}
+        if self.return_token_strs:
+            reply["token_strs"] = engine.tokenizer.pieces(tokens)
+        return reply
 
 
 class DetokenizeBody(msgspec.Struct, kw_only=True):
     model: str | None = None
-    tokens: list[int]
+    tokens: Annotated[list[int], msgspec.Meta(max_length=MAX_SPELLED_TOKENS)]
+    skip_special_tokens: bool = False
 
-    def answer(self, engine: "Engine") -> Json:
-        engine.tokenizer.check_ids(self.tokens, "tokens")
-        return {"prompt": engine.tokenizer.decode(self.tokens)}
+    def answer(self, target: Target) -> Json:
+        tokenizer, limit = target.base.engine.tokenizer, settings.MAX_INFERENCE_BYTES
+        tokenizer.check_ids(self.tokens, "tokens")
+        skipped = tokenizer.special_ids if self.skip_special_tokens else frozenset()
+        tokens = [token for token in self.tokens if token not in skipped]
+        if sum(len(tokenizer.token_bytes(token)) for token in tokens) > limit:
+            raise invalid("tokens", f"they spell more than {limit:,} bytes. Send them in parts.")
+        return {"prompt": tokenizer.decode(tokens)}

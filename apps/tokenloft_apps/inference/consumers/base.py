@@ -2,112 +2,105 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, ClassVar
 
 import msgspec
 from channels.consumer import AsyncConsumer
-from channels.exceptions import StopConsumer
 from django.db import InterfaceError, OperationalError
 
 from tokenloft_apps import database
 from tokenloft_apps.errors import ApiError
-from tokenloft_apps.inference.wire.lines import encode_line
 from tokenloft_apps.tenants.authentication import authenticate
 from tokenloft_apps.tenants.caller import Caller
 
 logger = logging.getLogger(__name__)
 
-_EVENT_STREAM = {
-    "content-type": "text/event-stream; charset=utf-8",
-    "cache-control": "no-cache",
-    "x-accel-buffering": "no",  # or nginx holds the events back
-}
+Message = dict[str, Any]
 
 
 class ApiConsumer(AsyncConsumer):  # type: ignore[misc]
-    """`handle` runs as a task beside the connection's messages, and is cancelled when the client goes."""
+    """Answers one request. Once the body is read, `handle` is cancelled if the client goes."""
 
     channel_layer_alias = None  # tokens never cross the channel layer, so a dead Redis cannot hold them up
     methods: ClassVar[tuple[str, ...]] = ("POST",)
+    scope: dict[str, Any]
 
-    def __init__(self) -> None:
-        self._body = bytearray()
-        self._work: asyncio.Task[None] | None = None
-        self._streaming = False
-        self.typed_events = False
+    async def __call__(
+        self, scope: Message, receive: Callable[[], Awaitable[Message]], send: Callable[[Message], Awaitable[None]]
+    ) -> None:
+        # In place of Channels' own loop, which reads the whole body unasked, starts a task for each message, and
+        # closes database connections on a shared thread, where any slow call delays every request.
+        self.scope, self._receive, self.base_send = scope, receive, send
+        self._watcher: asyncio.Task[None] | None = None
+        self._task, self._hung_up = asyncio.current_task(), False
+        try:
+            await self._answer()
+        except asyncio.CancelledError:
+            if not (self._hung_up and self._task) or self._task.uncancel():
+                raise
+        finally:
+            if self._watcher:
+                self._watcher.cancel()
+
+    async def respond(self) -> None:
+        await self.handle(await self.read_body())
 
     async def handle(self, body: bytes) -> None:
         raise NotImplementedError
 
-    async def __call__(self, *args: Any) -> None:
-        try:
-            await super().__call__(*args)
-        finally:
-            if self._work:
-                self._work.cancel()
-                await asyncio.wait([self._work])
-
-    async def dispatch(self, message: Mapping[str, Any]) -> None:
-        # Channels' own first closes database connections on a shared thread, where any slow call delays every request.
-        if message["type"] == "http.disconnect":
-            raise StopConsumer
-        self._body += message.get("body", b"")
-        if not message.get("more_body"):
-            self._work = asyncio.create_task(self._answer())
-
     async def caller(self, scope: str | None = "inference") -> Caller:
         return await authenticate(self.scope["headers"], scope)
 
+    async def read_body(self, on_piece: Callable[[int], None] | None = None) -> bytes:
+        """`on_piece` is told the size of each piece before it is kept, and may refuse it."""
+        pieces = []
+        while (message := await self._receive())["type"] == "http.request":
+            if on_piece:
+                on_piece(len(message.get("body", b"")))
+            pieces.append(message.get("body", b""))
+            if not message.get("more_body"):
+                self._watcher = asyncio.create_task(self._cancel_on_hang_up())
+                return b"".join(pieces)
+        raise ConnectionAbortedError
+
     async def send_json(self, content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> None:
-        body = msgspec.json.encode(content)
-        await self._start(
-            status, {"content-type": "application/json", "content-length": str(len(body)), **(headers or {})}
-        )
-        await self.send({"type": "http.response.body", "body": b"" if self.scope["method"] == "HEAD" else body})
+        await self.send_encoded(msgspec.json.encode(content), status, headers)
 
-    async def send_events(
-        self, events: list[Any], headers: Mapping[str, str] | None = None, last: bool = False
-    ) -> None:
-        """One write for all of them. The first call sends the headers, so until then an error can be a status."""
-        if not self._streaming:
-            self._streaming = True
-            await self._start(200, {**_EVENT_STREAM, **(headers or {})})
-        body = b"".join(map(self._frame, events)) + b"data: [DONE]\n\n" * (last and not self.typed_events)
-        if body or last:
-            await self.send({"type": "http.response.body", "body": body, "more_body": not last})
+    async def send_encoded(self, body: bytes, status: int = 200, headers: Mapping[str, str] | None = None) -> None:
+        own = {"content-type": "application/json", "content-length": str(len(body))}
+        await self.base_send(start_message(status, {**own, **(headers or {})}))
+        await self.base_send({"type": "http.response.body", "body": b"" if self.scope["method"] == "HEAD" else body})
 
-    def failure_events(self, error: ApiError) -> list[Any]:
-        return [error.body()]
-
-    def _frame(self, event: Any) -> bytes:
-        name = b"event: %b\n" % event["type"].encode() if self.typed_events else b""
-        return b"%bdata: %b\n\n" % (name, encode_line(event))
+    async def fail(self, error: ApiError) -> None:
+        await self.send_json(error.body_for(self.scope["path"]), error.status, error.headers)
 
     async def _answer(self) -> None:
         try:
             if self.scope["method"] not in self.methods:
                 raise ApiError(405, f"This route takes {self.methods[0]}.", headers={"allow": ", ".join(self.methods)})
-            body, self._body = bytes(self._body), bytearray()
-            await self.handle(body)
+            await self.respond()
+        except ConnectionAbortedError:
+            pass
         except ApiError as error:
-            await self._fail(error)
+            await self.fail(error)
         except (OperationalError, InterfaceError):
-            await self._fail(database.unavailable())
+            await self.fail(database.unavailable())
         except Exception:
             logger.exception("Request %s failed", self.scope["request_id"])
-            await self._fail(ApiError(500, f"The server failed. Its log has more on {self.scope['request_id']}."))
+            await self.fail(ApiError(500, f"The server failed. Its log has more on {self.scope['request_id']}."))
 
-    async def _fail(self, error: ApiError) -> None:
-        if self._streaming:
-            await self.send_events(self.failure_events(error), last=True)
-        else:
-            await self.send_json(error.body(), error.status, error.headers)
-
-    async def _start(self, status: int, headers: Mapping[str, str]) -> None:
-        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-        await self.send({"type": "http.response.start", "status": status, "headers": encoded})
+    async def _cancel_on_hang_up(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        if self._task:
+            self._hung_up = self._task.cancel()
 
 
 class GetConsumer(ApiConsumer):
     methods: ClassVar[tuple[str, ...]] = ("GET", "HEAD")
+
+
+def start_message(status: int, headers: Mapping[str, str]) -> Message:
+    encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+    return {"type": "http.response.start", "status": status, "headers": encoded}

@@ -1,52 +1,121 @@
 """The consumer of every route whose request runs in an engine."""
 
-import asyncio
 import logging
-from typing import Any
+from collections.abc import Callable, Sequence
 
+import msgspec
 from django.db import Error
 
 from tokenloft_apps import database
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.inference import pipeline
-from tokenloft_apps.inference.calls.base import Call, StreamingCall
-from tokenloft_apps.inference.consumers.base import ApiConsumer
-from tokenloft_apps.inference.wire.parsing import parse
+from tokenloft_apps.inference.calls.base import Call, Json, StreamingCall, Usage
+from tokenloft_apps.inference.consumers.events import EventStream
+from tokenloft_apps.inference.consumers.queued import QueuedConsumer
+from tokenloft_apps.inference.running import Deltas, Run
+from tokenloft_apps.inference.targets import HeldElsewhere
+from tokenloft_apps.tenants.caller import Caller
+from tokenloft_engine import Delta
 
 logger = logging.getLogger(__name__)
 
+_LIGHT_ITEMS = 512  # logprobs, characters and numbers that take less time to encode than a trip to a thread does
 
-class CallConsumer(ApiConsumer):
+
+class CallConsumer(QueuedConsumer):
     def __init__(self, call_type: type[Call]) -> None:
         super().__init__()
         self._call_type = call_type
+        self._stream: EventStream | None = None
+        self._run: Run | None = None
 
-    async def handle(self, body: bytes) -> None:
-        caller, request_id = await self.caller(), self.scope["request_id"]
-        call = self._call = self._call_type(await parse(body, self._call_type.body_type), request_id)
+    async def answer(self, caller: Caller) -> None:
+        request_id = self.scope["request_id"]
+        call = self._call = self._call_type(await self.parsed_body(self._call_type.body_type), request_id)
         await call.look_up(caller)
-        async with pipeline.run(caller, request_id, call) as run:
-            if isinstance(call, StreamingCall) and call.body.stream:
-                self.typed_events = call.typed_events
-                async for deltas in run:
-                    await self.send_events([event for pair in deltas for event in call.events(*pair)], run.headers)
-                closing = call.closing_events(run.usage)
-                await self._store()
-                await self.send_events(closing, last=True)
-            else:
-                outputs = await run.outputs()
-                reply = await asyncio.to_thread(call.reply, outputs, run.usage)
-                await self._store()
-                await self.send_json(reply, headers=run.headers)
+        if isinstance(call, StreamingCall) and call.streams:
+            await self._answer_in_events(caller, call)
+        else:
+            async with pipeline.run(caller, request_id, call, self.ticket) as self._run:
+                await self._send_whole(call, self._run)
 
-    def failure_events(self, error: ApiError) -> list[Any]:
-        assert isinstance(self._call, StreamingCall)
-        return self._call.failure_events(error)
+    async def fail(self, error: ApiError) -> None:
+        if not (self._stream and self._stream.has_begun):
+            await super().fail(error)
+        elif self._run and isinstance(self._call, StreamingCall):
+            await self._stream.finish(self._stream.encode(self._call.failure_events(error)))
+        else:  # refused after a long wait, as for a model to load
+            await self._stream.finish(self._stream.encode([{"type": "error"} | error.body_for(self.scope["path"])]))
+
+    async def _send_whole(self, call: Call, run: Run) -> None:
+        outputs = await run.outputs()
+        is_light = _is_light(outputs)
+        reply = (
+            call.reply(outputs, run.usage)
+            if is_light
+            else await self.ticket.off_the_loop(call.reply, outputs, run.usage)
+        )
+        del outputs
+        await self._store()
+        await self.send_encoded(await self._encoded(lambda: msgspec.json.encode(reply), is_light), headers=run.headers)
+
+    async def _answer_in_events(self, caller: Caller, call: StreamingCall) -> None:
+        stream = self._stream = EventStream(self.base_send, call.typed_events)
+        try:
+            async with pipeline.run(caller, call.request_id, call, self.ticket) as self._run:
+                stream.headers = self._run.headers
+                await self._send_events(call, self._run, stream)
+        except HeldElsewhere:
+            if stream.has_begun:  # the other replica's status and headers could no longer be sent
+                raise ApiError(
+                    503, "The model has moved to another replica. Try again.", code="model_loading"
+                ) from None
+            raise
+        finally:
+            await stream.close()
+
+    async def _send_events(self, call: StreamingCall, run: Run, stream: EventStream) -> None:
+        """One write for all the events that are ready. The last ones wait for the closing events."""
+
+        def encode(deltas: Deltas) -> bytes:
+            usage = run.usage if call.reports_usage_as_it_goes else None
+            return b"".join([stream.encode(_with_usage(call.events(*pair), usage)) for pair in deltas])
+
+        encoded, is_light = b"", True
+        async for deltas in run:
+            if _is_light([delta for _, delta in deltas]):
+                encoded = encode(deltas)
+            else:
+                encoded, is_light = await self.ticket.off_the_loop(encode, deltas), False
+            if not run.is_settled:
+                await stream.write(encoded)
+                encoded = b""
+        if call.stores and encoded:  # storing takes a trip to the database, which these need not wait for
+            await stream.write(encoded)
+            encoded = b""
+        closing = call.closing_events(run.usage)
+        await self._store()
+        is_light &= not (call.keeps_stream and run.params.logprobs is not None)
+        await stream.finish(encoded + await self._encoded(lambda: stream.encode(closing), is_light))
+
+    async def _encoded(self, encode: Callable[[], bytes], is_light: bool) -> bytes:
+        return encode() if is_light else await self.ticket.off_the_loop(encode)
 
     async def _store(self) -> None:
         try:
             if self._call.stores:
                 await database.write(self._call.store)
-        except Error as error:
+        except (Error, ApiError) as error:
             logger.error("The reply to %s was not stored: %s", self._call.request_id, error)
             self._call.store_failed()
+
+
+def _is_light(deltas: Sequence[Delta]) -> bool:
+    items = 0
+    for delta in deltas:
+        items += 1 + len(delta.token_ids) + len(delta.text) // 8 + len(delta.embedding) + 8 * len(delta.logprobs)
+    return items <= _LIGHT_ITEMS
+
+
+def _with_usage(events: list[Json], usage: Usage | None) -> list[Json]:
+    return [event | {"usage": usage.json()} for event in events] if usage else events

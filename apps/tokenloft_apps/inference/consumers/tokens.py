@@ -1,20 +1,53 @@
-"""`/tokenize` and `/detokenize`"""
+"""The routes that only use a tokenizer. They are not billed."""
+
+from collections.abc import Callable
+
+import msgspec
 
 from tokenloft_apps.inference import pipeline, targets
+from tokenloft_apps.inference.calls.base import Call, Json
 from tokenloft_apps.inference.calls.tokens import DetokenizeBody, TokenizeBody
-from tokenloft_apps.inference.consumers.base import ApiConsumer
-from tokenloft_apps.inference.queues import place_in_queue
-from tokenloft_apps.inference.wire.parsing import parse
+from tokenloft_apps.inference.consumers.queued import QueuedConsumer
+from tokenloft_apps.inference.targets import Target
+from tokenloft_apps.tenants.caller import Caller
 
 
-class TokensConsumer(ApiConsumer):
+class _UnbilledConsumer(QueuedConsumer):
+    async def send_answer(
+        self, caller: Caller, model: str | None, answer: Callable[[Target], Json], prompt_field: str = "prompt"
+    ) -> None:
+        target = await targets.resolve(caller, model)
+        with target.base.in_use(), pipeline.refusals(prompt_field):
+            body = await self.ticket.off_the_loop(lambda: msgspec.json.encode(answer(target)))
+        self.ticket.reserve(len(body))
+        await self.send_encoded(body)
+
+
+class TokensConsumer(_UnbilledConsumer):
+    """`/tokenize` and `/detokenize`"""
+
     def __init__(self, body_type: type[TokenizeBody | DetokenizeBody]) -> None:
         super().__init__()
         self._body_type = body_type
 
-    async def handle(self, body: bytes) -> None:
-        caller = await self.caller()
-        with place_in_queue(caller.project_id or "") as queue, pipeline.refusals():
-            parsed: TokenizeBody | DetokenizeBody = await parse(body, self._body_type)
-            target = await targets.resolve(caller, parsed.model)
-            await self.send_json(await queue.off_the_loop(parsed.answer, target.base.engine))
+    async def answer(self, caller: Caller) -> None:
+        body: TokenizeBody | DetokenizeBody = await self.parsed_body(self._body_type)
+        await self.send_answer(caller, body.model, body.answer)
+
+
+class CountTokens(_UnbilledConsumer):
+    """Counts the tokens of the prompt that a call would make."""
+
+    def __init__(self, call_type: type[Call]) -> None:
+        super().__init__()
+        self._call_type = call_type
+
+    async def answer(self, caller: Caller) -> None:
+        call = self._call_type(await self.parsed_body(self._call_type.body_type), self.scope["request_id"])
+        await call.look_up(caller)
+
+        def count(target: Target) -> Json:
+            call.target = target
+            return call.token_count()
+
+        await self.send_answer(caller, call.body.model, count, call.prompt_field)

@@ -1,7 +1,7 @@
 """Logprobs in the formats of completions and of chat."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tokenloft_engine import TokenLogprob
@@ -14,10 +14,12 @@ if TYPE_CHECKING:
 class LogprobWriter:
     tokenizer: "Tokenizer"
     as_ids: bool
+    # A long reply names the same tokens again and again, and its entries share these objects.
+    _spellings: dict[int, tuple[str, list[int]]] = field(default_factory=dict)
 
     def for_completion(self, entries: Sequence[TokenLogprob]) -> dict[str, Any]:
         return {
-            "tokens": [self._name(entry.token_id) for entry in entries],
+            "tokens": [self._spelled(entry.token_id)[0] for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
             "top_logprobs": [self._top_and_chosen(entry) for entry in entries],
             "text_offset": [entry.offset for entry in entries],
@@ -25,7 +27,8 @@ class LogprobWriter:
 
     def for_chat(self, entries: Sequence[TokenLogprob]) -> dict[str, Any]:
         def described(token: int, logprob: float | None) -> dict[str, Any]:
-            return {"token": self._name(token), "logprob": logprob, "bytes": list(self.tokenizer.token_bytes(token))}
+            name, spelling = self._spelled(token)
+            return {"token": name, "logprob": logprob, "bytes": spelling}
 
         content = [
             described(entry.token_id, entry.logprob) | {"top_logprobs": [described(*best) for best in entry.top]}
@@ -38,10 +41,15 @@ class LogprobWriter:
             return None
         top: dict[str, float] = {}
         for token, logprob in (*entry.top, (entry.token_id, entry.logprob)):
-            top.setdefault(self._name(token), logprob)
+            top.setdefault(self._spelled(token)[0], logprob)
         return top
 
-    def _name(self, token: int) -> str:
+    def _spelled(self, token: int) -> tuple[str, list[int]]:
+        if token not in self._spellings:
+            self._spellings[token] = self.name(token), list(self.tokenizer.token_bytes(token))
+        return self._spellings[token]
+
+    def name(self, token: int) -> str:
         """A part of a character is written as its bytes, so that different parts stay distinct."""
         spelling = self.tokenizer.token_bytes(token)
         if self.as_ids or not spelling:

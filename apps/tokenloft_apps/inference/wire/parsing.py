@@ -8,11 +8,16 @@ from typing import Any, TypeVar
 import msgspec
 
 from tokenloft_apps.errors import ApiError
+from tokenloft_apps.inference.queues import Ticket
+from tokenloft_apps.inference.wire import scanning
 
 Body = TypeVar("Body")
 
 MAX_DEPTH = 64
-_LARGE = 64 * 2**10  # bytes worth a trip to another thread
+MAX_VALUES = 2**21
+MAX_NODES = 2**19  # arrays, objects and objects' fields
+_LARGE = 32 * 2**10  # bytes worth a trip to another thread
+_VALUE_BYTES, _NODE_BYTES = 40, 100  # as Python's objects
 _PLACE = re.compile(r"(?P<cause>.*) - at `(?:key` in `)?\$\.(?P<path>(?P<field>\w+).*)`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
 
@@ -21,20 +26,47 @@ def invalid(param: str, problem: str) -> ApiError:
     return ApiError(400, f"Invalid '{param}': {problem}", param=param)
 
 
-async def parse(data: bytes, body_type: type[Body]) -> Body:
-    return await asyncio.to_thread(_parse, data, body_type) if len(data) > _LARGE else _parse(data, body_type)
+async def parse(data: bytes, body_type: type[Body], ticket: Ticket | None = None) -> Body:
+    """The memory that the parsed body will take is first reserved on `ticket`."""
+    is_large, off_the_loop = len(data) > _LARGE, ticket.off_the_loop if ticket else asyncio.to_thread
+    size = await off_the_loop(_parsed_size, data) if is_large else _parsed_size(data)
+    if ticket:
+        ticket.reserve(size)
+    return await off_the_loop(_parse, data, body_type) if is_large else _parse(data, body_type)
+
+
+def _parsed_size(data: bytes) -> int:
+    """Refuses a body that would take too long, or too much memory, to decode."""
+    if len(data) > _LARGE or (shape := scanning.rough_shape(data)).depth > MAX_DEPTH:
+        shape = scanning.shape(data)
+    if shape.depth > MAX_DEPTH:
+        raise ApiError(400, f"The body is nested more than {MAX_DEPTH} levels deep.")
+    for count, limit, what in (
+        (shape.values, MAX_VALUES, "values"),
+        (shape.nodes, MAX_NODES, "arrays, objects and fields"),
+    ):
+        if count > limit:
+            message = f"The body has more than {limit:,} {what}. Send it as several requests."
+            raise ApiError(413, message, code="body_too_large")
+    # One emoji makes Python store every character of its string in four bytes.
+    character_bytes = 1 if data.isascii() and b"\\u" not in data else 4
+    return len(data) * character_bytes + shape.values * _VALUE_BYTES + shape.nodes * _NODE_BYTES
+
+
+def _decode(data: bytes) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except msgspec.DecodeError:
+        return msgspec.json.decode(scanning.without_lone_surrogates(data))
 
 
 def _parse(data: bytes, body_type: type[Body]) -> Body:
     try:
-        fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
-    except RecursionError:
-        raise _too_deep() from None
+        fields = _decode(data.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, UnicodeError) as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
         raise ApiError(400, "The body must be a JSON object.")
-    _check_depth(fields)
     try:
         sent = {name: _whole(value) for name, value in fields.items() if value is not None}
         return msgspec.convert(sent, body_type, str_keys=True)
@@ -48,16 +80,3 @@ def _parse(data: bytes, body_type: type[Body]) -> Body:
 def _whole(value: Any) -> Any:
     """Data frames write 16 as 16.0. A field that wants a float takes an int too."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
-
-
-def _check_depth(fields: dict[str, Any]) -> None:
-    level: list[Any] = [fields]
-    for _ in range(MAX_DEPTH):
-        children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
-        if not (level := [child for child in children if isinstance(child, dict | list)]):
-            return
-    raise _too_deep()
-
-
-def _too_deep() -> ApiError:
-    return ApiError(400, f"The body is nested more than {MAX_DEPTH} levels deep.")

@@ -1,0 +1,137 @@
+"""A request while it is in the engine: its deltas on their way to the client, counted for the bill and for memory."""
+
+from array import array
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal, cast
+
+from tokenloft_apps.errors import ApiError
+from tokenloft_apps.inference.calls.base import Usage
+from tokenloft_apps.inference.footprint import MERGED_DELTAS
+from tokenloft_apps.inference.metrics import Stopwatch
+from tokenloft_apps.inference.queues import Ticket
+from tokenloft_apps.registry.runtime import get_runtime, unavailable
+from tokenloft_apps.usage.metering import Meter
+from tokenloft_engine import Delta, Request, merge
+
+if TYPE_CHECKING:
+    from tokenloft_engine import Job
+
+Deltas = list[tuple[int, Delta]]  # each with the index of its sequence
+
+OUT_OF_MEMORY = "memory_limit_exceeded"  # the stop reason of a choice that outgrew its project's memory
+_GROWTH_BYTES = 2**16  # a reply's memory is taken from the ticket in pieces of this size
+
+
+class Run:
+    """Iterating gives the deltas that are ready, and bills before the last of them."""
+
+    def __init__(
+        self,
+        job: "Job",
+        meter: Meter,
+        ticket: Ticket,
+        stopwatch: Stopwatch,
+        requests: Sequence[Request],
+        choices: int,
+        kept_token_bytes: int,
+    ) -> None:
+        self.headers, self.ticket, self.stopwatch, self.params = meter.headers, ticket, stopwatch, requests[0].params
+        self.is_settled = False
+        self.finish_reasons: set[str] = set()
+        self._job, self._meter, self._choices = job, meter, choices
+        self._background = requests[0].background
+        self._prompt_lengths = [len(request.prompt) for request in requests[::choices]]
+        self._cached: dict[int, int] = {}  # by prompt, once the engine has begun on it
+        self._generated, self._unfinished, self._failed = 0, len(requests), False
+        self._kept_token_bytes, self._reply_bytes_taken, self._is_out_of_memory = kept_token_bytes, _GROWTH_BYTES, False
+
+    @property
+    def usage(self) -> Usage:
+        prompt_tokens = sum(self._prompt_lengths[prompt] for prompt in self._cached)
+        return Usage(prompt_tokens, sum(self._cached.values()), self._generated)
+
+    async def __aiter__(self) -> AsyncIterator[Deltas]:
+        async for deltas in self._job:
+            self._count(deltas)
+            if self._failed:
+                if sound := [(index, replace(delta, finish_reason=None)) for index, delta in deltas if delta.token_ids]:
+                    yield sound  # they are billed, so a stream gets them
+                failure = next(delta.error for _, delta in deltas if delta.error is not None)
+                raise ApiError(500, failure, code="generation_failed") if get_runtime().alive else engine_stopped()
+            self.stopwatch.output()
+            if self._is_out_of_memory:
+                deltas = [(index, _as_cut(delta)) for index, delta in deltas]
+            elif self._generated * self._kept_token_bytes > self._reply_bytes_taken:
+                self._take_memory()
+            if not (self._unfinished or self._background):
+                await self._settle("completed")
+            yield deltas
+
+    async def outputs(self) -> list[Delta]:
+        """The same deltas, merged: one for each of the request's sequences."""
+        merged: list[list[Delta]] = [[] for _ in range(self._unfinished)]
+        recent: list[list[Delta]] = [[] for _ in range(self._unfinished)]
+        async for deltas in self:
+            for index, delta in deltas:
+                recent[index].append(_packed(delta) if delta.embedding else delta)
+                if len(recent[index]) == MERGED_DELTAS:
+                    merged[index].append(merge(recent[index]))
+                    recent[index].clear()
+        return [merge(earlier + later) for earlier, later in zip(merged, recent, strict=True)]
+
+    async def deliver(self, store: Callable[[], bool]) -> bool:
+        """A batch's line is billed only here, in one transaction with `store`, and only if that returns true."""
+        usage = self.usage
+        return await self._meter.deliver(store, usage.cached_tokens, usage.prompt_tokens)
+
+    async def end(self) -> None:
+        """Stops what is still running, and bills every token that was made."""
+        self.stopwatch.stop("error" if self._failed else "cancelled" if self._unfinished else "completed")
+        self._job.abort()
+        async for deltas in self._job:
+            self._count(deltas)
+        await self._settle("error" if self._failed else "cancelled")
+
+    def _count(self, deltas: Deltas) -> None:
+        for index, delta in deltas:
+            self._generated += len(delta.token_ids)
+            if delta.finish_reason:
+                self._unfinished -= 1
+                self._failed |= delta.error is not None
+                self.finish_reasons.add(delta.finish_reason)
+            if self.stopwatch.scheduled_at is None:
+                self.stopwatch.scheduled_at = delta.scheduled_at
+            # Later choices find the first one's pages in the cache, which is no hit: the least of them counts.
+            prompt, cached = index // self._choices, delta.cached_tokens
+            if cached is not None and cached < self._cached.get(prompt, cached + 1):
+                self._cached[prompt] = cached
+            self._meter.record(index, len(delta.token_ids), delta.finish_reason is not None)
+
+    def _take_memory(self) -> None:
+        """A reply that outgrows its project's memory ends early, so the client still gets all that it pays for."""
+        size = self._generated * self._kept_token_bytes - self._reply_bytes_taken + _GROWTH_BYTES
+        self._reply_bytes_taken += size
+        if not self.ticket.grow(size):
+            self._is_out_of_memory = True
+            self._job.abort()
+
+    async def _settle(self, outcome: Literal["completed", "cancelled", "error"]) -> None:
+        self.stopwatch.stop(outcome)
+        usage = self.usage
+        await self._meter.settle(outcome, usage.cached_tokens, usage.prompt_tokens)
+        self.is_settled = True
+
+
+def engine_stopped() -> ApiError:
+    return unavailable("The engine stopped before this request could finish.", "engine_stopped")
+
+
+def _as_cut(delta: Delta) -> Delta:
+    is_cut = delta.finish_reason == "abort"
+    return replace(delta, finish_reason="length", stop_reason=OUT_OF_MEMORY) if is_cut else delta
+
+
+def _packed(delta: Delta) -> Delta:
+    """An embedding as an array, which reads like the tuple and takes 4 bytes a number where that takes 32."""
+    return replace(delta, embedding=cast(tuple[float, ...], array("f", delta.embedding)))
