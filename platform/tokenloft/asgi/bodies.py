@@ -52,6 +52,8 @@ class BodyLimits:
                 return settings.MAX_ADAPTER_BYTES, _may_upload_adapters
             if scope["path"].startswith("/admin/adapters/adapter/"):
                 return settings.MAX_ADAPTER_BYTES, logged_in_user
+            if scope["path"] == "/admin/finetuning/job/add/":  # a training file and a validation file
+                return 2 * settings.MAX_FILE_BYTES + _FORM_BYTES, logged_in_user
             if scope["path"] == "/v1/files":
                 return settings.MAX_FILE_BYTES + _FORM_BYTES, lambda scope: authenticate(scope["headers"], "inference")
             if scope["path"].startswith("/admin/playground/"):

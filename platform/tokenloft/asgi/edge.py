@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from tokenloft.messages import Application, Message, Receive, Scope, Send, adding_headers, new_request_id, send_error
+from tokenloft.messages import Application, Message, Receive, Scope, Send, new_request_id, send_error
 from tokenloft.paths import is_api_path
 from tokenloft_apps.errors import ApiError, is_anthropic_path, storage_unavailable
 
@@ -22,8 +22,16 @@ class RequestIds:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request_id = new_request_id()
         names = (b"x-request-id", b"request-id") if is_anthropic_path(scope["path"]) else (b"x-request-id",)
-        send = adding_headers(send, [(name, request_id.encode()) for name in names])
-        await self.application({**scope, "request_id": request_id}, receive, send)
+
+        def send_with_id(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                headers = dict(own := list(message.get("headers", ())))
+                # A reply that another replica made has the id that is in the ledger.
+                value = headers.get(b"x-request-id") or request_id.encode()
+                message = {**message, "headers": own + [(name, value) for name in names if name not in headers]}
+            return send(message)
+
+        await self.application({**scope, "request_id": request_id}, receive, send_with_id)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The base of the routes that work for a project: what can be refused from the key is refused before the body."""
 
+from contextlib import suppress
 from typing import TypeVar
 
 from tokenloft_apps.inference.consumers.base import ApiConsumer
@@ -29,7 +30,8 @@ class QueuedConsumer(ApiConsumer):
             try:
                 await self.answer(caller)
             except HeldElsewhere as elsewhere:
-                await elsewhere.relay(self.scope, self._body, self.base_send)
+                with suppress(ConnectionError):  # the server cuts the connection of a reply that is left unfinished
+                    await elsewhere.relay(self.scope, self._body, self.base_send)
 
     async def parsed_body(self, body_type: type[Body]) -> Body:
         return await parse(self._body, body_type, self.ticket)
