@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install serve test lint
+.PHONY: install serve test test-slow lint
 
 install: .venv/installed
 
@@ -16,7 +16,10 @@ serve: install
 
 # One thread for each process, because threads that spin on shared cores are several times slower.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(FLAGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow' $(FLAGS)
+
+test-slow: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(FLAGS)
 
 lint: install
 	$(BIN)/ruff check .

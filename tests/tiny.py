@@ -17,6 +17,13 @@ _LLAMA = _SIZES | {"num_key_value_heads": 2, "intermediate_size": 70}
 _ORIGINAL = {"rope_theta": 500.0, "original_max_position_embeddings": 64}
 _WINDOWS = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
 _LLAMA3 = _ORIGINAL | {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.5,
+    "logits_scaling": 2.0,
+}
 _LONG = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.5] * 6, "long_factor": [3.0] * 6}
 
 # name: (model type, config)
@@ -37,6 +44,14 @@ DECODERS = {
         _LLAMA | {"sliding_window": 30, "partial_rotary_factor": 0.5, "original_max_position_embeddings": 256},
     ),
     "phi3-longrope": ("phi3", _LLAMA | {"rope_parameters": _LONG, "original_max_position_embeddings": 8}),
+    "mistral-layers": ("mistral", _LLAMA | _WINDOWS),
+    "mixtral": ("mixtral", _LLAMA | _EXPERTS),
+    "qwen3-moe": (
+        "qwen3_moe",
+        _LLAMA | _EXPERTS | {"head_dim": 16, "moe_intermediate_size": 24, "mlp_only_layers": [0]},
+    ),
+    "granite-moe": ("granitemoe", _LLAMA | _EXPERTS | _MULTIPLIERS),
+    "gpt-oss": ("gpt_oss", _LLAMA | _EXPERTS | _WINDOWS | {"head_dim": 16}),
     "gpt2": ("gpt2", _SIZES | {"scale_attn_by_inverse_layer_idx": True}),
     "opt": ("opt", _SIZES | {"ffn_dim": 70}),
     "opt-350m": ("opt", _SIZES | {"ffn_dim": 70, "word_embed_proj_dim": 24, "do_layer_norm_before": False}),

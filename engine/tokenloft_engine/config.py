@@ -4,6 +4,8 @@ from dataclasses import dataclass, fields
 
 from tokenloft_engine.errors import ModelError
 
+MODEL_IMPLS = ("auto", "native", "transformers")
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
@@ -34,5 +36,7 @@ class EngineConfig:
             value = getattr(self, field.name)
             if type(value) in (int, float) and not value > 0 and (field.name, value) != ("speculative_tokens", 0):
                 raise ModelError(f"{field.name} must be positive, not {value}.")
+        if self.model_impl not in MODEL_IMPLS:
+            raise ModelError(f"model_impl must be one of {', '.join(MODEL_IMPLS)}, not {self.model_impl!r}.")
         if self.gpu_memory_utilization > 1:
             raise ModelError(f"gpu_memory_utilization must be at most 1, not {self.gpu_memory_utilization}.")

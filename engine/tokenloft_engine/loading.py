@@ -1,27 +1,34 @@
 """From a folder or a hub id to a model that is ready to run."""
 
-import json
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from tokenloft_engine.checkpoints.checkpoint import Checkpoint, bytes_on_disk
-from tokenloft_engine.checkpoints.hub import Progress, fetch_model
+from tokenloft_engine.checkpoints.hub import Progress, fetch_model, fetch_settings
+from tokenloft_engine.checkpoints.settings import ModelSettings
 from tokenloft_engine.config import EngineConfig
 from tokenloft_engine.errors import ModelError
 from tokenloft_engine.execution.memory import DeviceMemory, require_room
+from tokenloft_engine.models.bridge.building import build_decoder, build_encoder
+from tokenloft_engine.models.bridge.reading import read_model
+from tokenloft_engine.models.bridge.vision import Vision
+from tokenloft_engine.models.choosing import Bridged, Native, choose, find_family, refusing
 from tokenloft_engine.models.pooling import Pooling
 from tokenloft_engine.models.protocol import Model
-from tokenloft_engine.models.registry import ModelRegistry
-from tokenloft_engine.models.transformer import Transformer
+from tokenloft_engine.models.rotary import scaled_context
+from tokenloft_engine.text.pairs import PairEncoder
 from tokenloft_engine.text.tokenizer import Tokenizer
-from tokenloft_kernels import Backend, BackendError, choose_device, usable_backends
+from tokenloft_kernels import AttentionSpec, Backend, BackendError, choose_device, usable_backends
 from tokenloft_kernels.selfcheck import first_that_passes
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,9 +37,14 @@ class LoadedModel:
     tokenizer: Tokenizer
     pooling: Pooling
     fingerprint: str  # of the weights: what an adapter is tied to
-    generation_defaults: dict[str, Any] = field(
-        default_factory=dict
-    )  # generation_config.json's, as SamplingParams names them
+    generation_defaults: dict[str, Any] = field(default_factory=dict)
+    vision: Vision | None = None  # if it takes images
+    pairs: PairEncoder | None = None  # if it is a reranker
+
+
+def download(source: str | Path, config: EngineConfig, progress: Progress | None = None) -> Path:
+    """A model's folder. One that its config rules out is refused before any weight is fetched."""
+    return _fetch(source, config, progress)[0].folder
 
 
 def load_model(
@@ -43,36 +55,86 @@ def load_model(
     memory: DeviceMemory | None = None,
 ) -> LoadedModel:
     backends = [backend] if backend else _usable_backends(config)
-    folder = fetch_model(source)
-    settings = _read_json(folder / "config.json")
-    if "quantization_config" in settings:
-        raise ModelError(f"{source} is a quantized checkpoint, which is not supported.")
-    model_class, generates = _choose_class(settings.get("architectures") or [], folder)
-    is_known_type = settings.get("model_type") in CONFIG_MAPPING  # a plugin's may not be
-    model_config = (CONFIG_MAPPING[settings["model_type"]] if is_known_type else PreTrainedConfig).from_pretrained(
-        folder
-    )
-
-    pooling = Pooling.load(folder, causal=model_class.names.head is not None)
-    max_length = min(filter(None, [model_class.context_length(model_config), pooling.max_length, config.max_model_len]))
-    require_room(bytes_on_disk(folder), settings, config, backends[0], memory)
-    backend = backends[0]
-    if backend.needs_check:
-        with _as_model_error():
-            layers = model_class.describe(model_config, max_length).layers
-            backend = first_that_passes(backends, [layer.attention for layer in layers])
-    checkpoint = Checkpoint(folder, model_class.names.root, progress)
-    model = model_class(model_config, checkpoint, backend, max_length, generates)
-    if not generates:
-        checkpoint.drop(f"{model_class.names.head}.weight")
-    fingerprint = checkpoint.finish(model_class.names.unused)
-    tokenizer = Tokenizer.load(folder, model.shape.vocab_size, _eos_ids(folder, settings))
-    return LoadedModel(model, tokenizer, pooling, fingerprint)
+    settings, choice = _fetch(source, config)
+    require_room(bytes_on_disk(settings.folder), settings.raw, config, backends[0], memory)
+    if isinstance(choice, Native):
+        return _load_native(choice, settings, config, backends, progress)
+    with refusing(settings.architectures[0]):
+        return _load_bridged(choice, settings, config, backends, progress)
 
 
 def device_for(config: EngineConfig) -> torch.device:
     with _as_model_error():
         return choose_device(config.device, config.attention_backend)
+
+
+def _fetch(
+    source: str | Path, config: EngineConfig, progress: Progress | None = None
+) -> tuple[ModelSettings, Native | Bridged]:
+    settings = ModelSettings(fetch_settings(source, config.revision))
+    if settings.raw.get("quantization_config"):
+        raise ModelError(f"{source} is a quantized checkpoint, which is not supported.")
+    choice = choose(settings, config.model_impl)
+    # By the commit that the settings came from, which names their folder, in case the branch has moved since.
+    fetch_model(source, progress, revision=settings.folder.name)
+    return settings, choice
+
+
+def _load_native(
+    choice: Native, settings: ModelSettings, config: EngineConfig, backends: list[Backend], progress: Progress | None
+) -> LoadedModel:
+    (family, generates), folder, names = choice, settings.folder, choice.family.names
+    pooling = Pooling.load(folder, causal=names.head is not None)
+    max_length = _context(family.context_length(settings.config), settings, pooling, config)
+    shape = family.describe(settings.config, max_length)
+    backend = _checked_backend(backends, [layer.attention for layer in shape.layers])
+    checkpoint = Checkpoint(folder, names.root, progress)
+    if generates and names.head and not shape.tied_embeddings and not checkpoint.has_module(names.head):
+        logger.warning("The checkpoint in %s has no %s, so it only makes embeddings.", folder, names.head)
+        generates = False
+    generates = generates and shape.layers[0].attention.causal
+    model = family(settings.config, checkpoint, backend, max_length, generates)
+    if not generates:
+        checkpoint.drop(f"{names.head}.weight")
+    tokenizer = Tokenizer.load(folder, model.vocab_size, settings.eos_ids)
+    return LoadedModel(model, tokenizer, pooling, checkpoint.finish(names.unused), settings.generation_defaults)
+
+
+def _load_bridged(
+    choice: Bridged, settings: ModelSettings, config: EngineConfig, backends: list[Backend], progress: Progress | None
+) -> LoadedModel:
+    folder, text_config = settings.folder, settings.config.get_text_config()
+    is_decoder = choice.task == "generate" or "ForCausalLM" in settings.architectures[0]
+    pooling = Pooling("cls", normalize=False) if choice.task == "score" else Pooling.load(folder, causal=is_decoder)
+    max_length = _context(settings.stated_context, settings, pooling, config)
+    tokenizer = Tokenizer.load(folder, text_config.vocab_size, settings.eos_ids)
+    # The fingerprint is the one that our own family would give, so that adapters outlast a change of model_impl.
+    native = find_family(settings.architectures)
+    checkpoint = Checkpoint(folder, choice.model_class.base_model_prefix, progress)
+    fingerprint, stored = checkpoint.read_all(native.family.names.unused if native else "^$")
+    pretrained = read_model(choice.model_class, folder, settings.config, stored)
+    if choice.task == "generate":
+        decoder = build_decoder(pretrained, tokenizer, max_length, partial(_checked_backend, backends), config)
+        vision = Vision.load(decoder, folder)
+        return LoadedModel(decoder, tokenizer, pooling, fingerprint, settings.generation_defaults, vision)
+    pairs = PairEncoder(tokenizer) if choice.task == "score" else None
+    encoder = build_encoder(pretrained, tokenizer, max_length, backends[0], config, pairs.separator if pairs else None)
+    return LoadedModel(encoder, tokenizer, pooling, fingerprint, pairs=pairs)
+
+
+def _context(stated: int, settings: ModelSettings, pooling: Pooling, config: EngineConfig) -> int:
+    """`max_model_len` is a cap. It lengthens a context only as far as the config's RoPE scaling reaches."""
+    wanted = config.max_model_len or stated
+    longest = max(stated, scaled_context(settings.config.get_text_config()))
+    longest = min(longest, pooling.max_length or longest)
+    if config.max_model_len and wanted > longest:
+        logger.warning("max_model_len is %d, but %s can serve only %d tokens.", wanted, settings.folder, longest)
+    return min(wanted, longest)
+
+
+def _checked_backend(backends: list[Backend], specs: Sequence[AttentionSpec]) -> Backend:
+    with _as_model_error():
+        return first_that_passes(backends, specs)
 
 
 def _usable_backends(config: EngineConfig) -> list[Backend]:
@@ -89,34 +151,3 @@ def _as_model_error() -> Iterator[None]:
         yield
     except BackendError as error:
         raise ModelError(str(error)) from None
-
-
-def _choose_class(architectures: list[str], folder: Path) -> tuple[type[Transformer], bool]:
-    """The class, and whether it should generate text. A decoder saved without its head only makes embeddings."""
-    if not architectures:
-        raise ModelError(f"{folder / 'config.json'} names no architecture.")
-    known = ModelRegistry.architectures()
-    for architecture in architectures:
-        if architecture in known:
-            return ModelRegistry.resolve(architecture), True
-        family = architecture.removesuffix("Model").removesuffix("ForMaskedLM").removesuffix("Text")
-        for whole in f"{family}ForCausalLM", f"{family}LMHeadModel", f"{family}Model":
-            if family != architecture and whole in known:
-                return ModelRegistry.resolve(whole), False
-    return ModelRegistry.resolve(architectures[0]), True  # raises, listing the known ones
-
-
-def _eos_ids(folder: Path, settings: dict[str, Any]) -> list[int]:
-    generation = folder / "generation_config.json"
-    stated = (each.get("eos_token_id") for each in (settings, _read_json(generation) if generation.is_file() else {}))
-    return [token for ids in stated for token in (ids if isinstance(ids, list) else [ids]) if token is not None]
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        settings = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ModelError(f"Cannot read {path}: {error}") from None
-    if not isinstance(settings, dict):
-        raise ModelError(f"{path} is not a JSON object.")
-    return settings

@@ -6,6 +6,7 @@ from tokenloft_kernels.backend import (
     Backend,
     BackendError,
     CaptureError,
+    Experts,
     Forward,
     KVCache,
     Lora,
@@ -13,6 +14,7 @@ from tokenloft_kernels.backend import (
     Matrix,
     NormSpec,
     Rotary,
+    Routing,
     Truncation,
 )
 from tokenloft_kernels.compat import Plan
@@ -30,6 +32,7 @@ __all__ = [
     "BackendError",
     "CaptureError",
     "Download",
+    "Experts",
     "Forward",
     "Int8Weight",
     "KVCache",
@@ -39,6 +42,7 @@ __all__ = [
     "NormSpec",
     "Plan",
     "Rotary",
+    "Routing",
     "Span",
     "Ticket",
     "Truncation",

@@ -1,8 +1,8 @@
 """The kernel interface. Activations are [rows, width] tensors whose rows may be strided, so column slices work."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import ClassVar, NamedTuple
 
@@ -30,6 +30,10 @@ class Activation(IntEnum):
     GELU = 1
     GELU_TANH = 2
     RELU = 3
+    CLAMPED_SWIGLU = 4  # gpt-oss's, always gated: g * sigmoid(1.702 g) * (u + 1), with g at most 7 and u within 7
+
+
+SWIGLU_SLOPE, SWIGLU_LIMIT = 1.702, 7.0
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,20 @@ class Matrix:
     bias: Tensor | None
     outputs: int
     inputs: int
+
+
+@dataclass(frozen=True)
+class Experts(Matrix):
+    """One linear layer of each of `count` experts. `outputs` and `inputs` are those of one."""
+
+    count: int
+
+
+class Routing(NamedTuple):
+    """Both are [rows, experts for each token]."""
+
+    experts: Tensor  # int32
+    weights: Tensor  # float32
 
 
 @dataclass(frozen=True)
@@ -55,6 +73,8 @@ class Rotary:
     cos: Tensor  # [positions, rotated features / 2], float32
     sin: Tensor
     interleaved: bool = False  # pairs are neighbours, rather than half the rotated features apart
+    # LongRoPE: the rows from here on are a second table, for all positions of a sequence that is longer than this.
+    long_from: int | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +85,9 @@ class AttentionSpec:
     scale: float
     window: int | None = None  # a token sees this many, itself included
     causal: bool = True
+    soft_cap: float | None = None  # a scaled score s becomes soft_cap * tanh(s / soft_cap)
+    # [heads] float32: for each head, a score that takes its share of the softmax and has no value.
+    sinks: Tensor | None = field(default=None, compare=False)
 
 
 class KVCache(NamedTuple):
@@ -177,6 +200,33 @@ class Backend(ABC):
         """The sum, and its norm."""
         total = self.add(x, y)
         return total, self.norm(total, spec, slots)
+
+    def pack_exactly(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        """Like `pack`, but never rounded to fewer bits than it comes in."""
+        return self.pack(weight, bias)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def pack_experts(self, weights: Iterable[Weight], biases: Tensor | None = None) -> Experts:
+        """Takes each expert's [outputs, inputs] weight, and their [experts, outputs] biases."""
+        raise BackendError(f"The {self.name} back end has no kernels for experts.")
+
+    def route(self, logits: Tensor, top_k: int, among_chosen: bool) -> Routing:
+        """Each row's best experts. Their weights are a softmax over those alone, or else over all experts."""
+        best, experts = logits.float().topk(top_k)
+        return Routing(
+            experts.int(), best.softmax(-1) if among_chosen else logits.float().softmax(-1).gather(1, experts)
+        )
+
+    def mix_experts(
+        self, x: Tensor, routing: Routing, up: Experts, down: Experts, gate: Activation | Forward
+    ) -> Tensor:
+        """The weighted sum of down(gate(up(x))) over each row's experts. No other expert's weights are read.
+
+        An Activation takes `up`'s outputs as [gate | up]. A function of rows may stand in, but not in a capture.
+        """
+        raise BackendError(f"The {self.name} back end has no kernels for experts.")
 
     def capture(self, forward: Forward, width: int, metadata: AttentionMetadata) -> Forward:
         """A faster equivalent of `forward`, which maps [tokens, width] to rows through this interface only.

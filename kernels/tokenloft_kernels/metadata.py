@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tokenloft_kernels.transfer import Upload, is_remote
 
@@ -19,6 +20,10 @@ class Span(NamedTuple):
     adapter_slot: int = 0  # 0 is the base model
     state: int | None = None  # for recurrent layers: the slot with the state before these tokens, if any came before
     next_state: int | None = None  # and the slot for the state after them
+    position_offset: int = 0  # added to its rows of `positions`, to reach another part of a rotary table
+    bidirectional: Sequence[tuple[int, int]] = ()  # runs of positions whose tokens all see each other, as in an image
+    features: Sequence[tuple[int, Tensor]] = ()  # (first position, [tokens, ...]): what stands in for their embeddings
+    axis_positions: Tensor | None = None  # [axes, tokens], where positions count rows and columns of images too
 
 
 class AttentionMetadata:
@@ -35,11 +40,12 @@ class AttentionMetadata:
         self.max_tokens, self.max_sequences, self.page_size = max_tokens, max_sequences, page_size
         self.tokens = self.sequences = self.shortest_span = self.longest_span = 0
         self.spans: Sequence[Span] = ()
+        self.looks_ahead = False  # whether any of `lookahead` is not 0
         self.buckets: Sequence[int] = ()  # ascending
         self.bucket: int | None = None  # this step's, if it is padded
 
         max_pages = -(-max_length // page_size)
-        sizes = [max_tokens] * 4 + [max_sequences + 1] * 3
+        sizes = [max_tokens] * 5 + [max_sequences + 1] * 3
         sizes = [-(-size // 4) * 4 for size in sizes] + [max_sequences * max_pages]  # each starts on 16 bytes
         host = torch.zeros(sum(sizes), dtype=torch.int32)
         self._device, self._is_remote = device, is_remote(device)
@@ -52,6 +58,7 @@ class AttentionMetadata:
             self.positions,
             self.slot_mapping,  # page * page_size + offset: where each token's key and value go
             self.adapter_slots,
+            self.lookahead,  # how many later tokens each one sees under a causal mask
             self.query_starts,
             self.context_lengths,  # including this step's tokens
             self.context_starts,  # their running sum, from 0
@@ -67,7 +74,9 @@ class AttentionMetadata:
     def fill(self, spans: Sequence[Span], upload: Upload | None = None) -> None:
         """Adds the metadata to `upload` and sends that, so that a step needs only one copy."""
         # NumPy, because each torch call would hand the GIL to the event loop and wait to get it back.
-        token_ids, positions, slot_mapping, adapter_slots, query_starts, context_lengths, _, page_table = self._arrays
+        token_ids, positions, slot_mapping, adapter_slots, lookahead, query_starts, context_lengths, _, page_table = (
+            self._arrays
+        )
         sizes = [len(span.token_ids) for span in spans]
         counts, self.shortest_span, self.longest_span = np.array(sizes), min(sizes), max(sizes)
         self.spans, self.sequences, self.tokens = spans, len(spans), sum(sizes)
@@ -83,6 +92,14 @@ class AttentionMetadata:
         page, offset = np.divmod(positions[rows], self.page_size)
         slot_mapping[rows] = page_table[owner, page] * self.page_size + offset
         adapter_slots[rows] = np.array([span.adapter_slot for span in spans])[owner]
+        if self.looks_ahead:
+            lookahead[:], self.looks_ahead = 0, False
+        for index, span in enumerate(spans):
+            for start, end in span.bidirectional:
+                row, self.looks_ahead = query_starts[index] + start - span.start, True
+                lookahead[row : row + end - start] = np.arange(end - start)[::-1]
+            if span.position_offset:
+                positions[query_starts[index] : query_starts[index + 1]] += span.position_offset
         self.bucket = next((size for size in self.buckets if size >= self.tokens), None) if self.decoding else None
         self._finish(upload)
 
@@ -93,7 +110,7 @@ class AttentionMetadata:
         self._finish(None)
 
     def _finish(self, upload: Upload | None) -> None:
-        _, positions, slot_mapping, adapter_slots, query_starts, lengths, context_starts, page_table = self._arrays
+        _, positions, slot_mapping, adapter_slots, _, query_starts, lengths, context_starts, page_table = self._arrays
         sequences = self.bucket or self.sequences
         if self.bucket:
             spare = slice(self.sequences, self.bucket)

@@ -1,6 +1,6 @@
 """Every operation in plain PyTorch: the definition that the other back ends are tested against."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
@@ -11,15 +11,20 @@ from torch.nn import functional
 
 from tokenloft_kernels import sampling
 from tokenloft_kernels.backend import (
+    SWIGLU_LIMIT,
+    SWIGLU_SLOPE,
     Activation,
     AttentionSpec,
     Backend,
+    Experts,
+    Forward,
     KVCache,
     Lora,
     LoraSlots,
     Matrix,
     NormSpec,
     Rotary,
+    Routing,
     Truncation,
 )
 from tokenloft_kernels.formats import Weight, to_floats
@@ -108,6 +113,9 @@ class ReferenceBackend(Backend):
         if not gated:
             return _ACTIVATIONS[activation](x)
         gate, up = x.chunk(2, dim=1)
+        if activation == Activation.CLAMPED_SWIGLU:
+            gate = gate.clamp(max=SWIGLU_LIMIT)
+            return gate * (gate * SWIGLU_SLOPE).sigmoid() * (up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
         return _ACTIVATIONS[activation](gate) * up
 
     def rotate(self, x: Tensor, head_size: int, rotary: Rotary, metadata: AttentionMetadata) -> None:
@@ -124,19 +132,40 @@ class ReferenceBackend(Backend):
         cache.values.flatten(0, 1)[metadata.slot_mapping[: len(qkv)]] = values
 
         outputs = []
-        by_sequence = queries.split([len(span.token_ids) for span in metadata.spans])
-        for span, query, table in zip(metadata.spans, by_sequence, metadata.page_table, strict=False):
+        sizes = [len(span.token_ids) for span in metadata.spans]
+        by_sequence = queries.split(sizes), metadata.lookahead[: len(qkv)].split(sizes), metadata.page_table
+        for span, query, ahead, table in zip(metadata.spans, *by_sequence, strict=False):
             length = span.start + len(query)
             key, value = (pages[table[: len(span.pages)]].flatten(0, 1)[:length] for pages in cache)
             positions = torch.arange(length, device=qkv.device)
             behind = positions[span.start :, None] - positions  # [queries, keys]
-            visible = (behind >= 0) & (behind < (spec.window or length)) if spec.causal else None
-            query, key, value = (tensor.transpose(0, 1) for tensor in (query, key, value))
-            output = functional.scaled_dot_product_attention(
-                query, key, value, visible, scale=spec.scale, enable_gqa=True
-            )
+            visible = (behind >= -ahead[:, None]) & (behind < (spec.window or length)) if spec.causal else None
+            output = _attention(*(tensor.transpose(0, 1) for tensor in (query, key, value)), visible, spec)
             outputs.append(output.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
+
+    def pack_experts(self, weights: Iterable[Weight], biases: Tensor | None = None) -> Experts:
+        stacked = torch.stack([to_floats(weight).to(self.device, self.dtype) for weight in weights])
+        biases = None if biases is None else biases.to(self.device, self.dtype, copy=True).contiguous()
+        return Experts(stacked, biases, stacked.shape[1], stacked.shape[2], len(stacked))
+
+    def mix_experts(
+        self, x: Tensor, routing: Routing, up: Experts, down: Experts, gate: Activation | Forward
+    ) -> Tensor:
+        def product(rows: Tensor, layer: Experts, expert: int) -> Tensor:
+            return functional.linear(rows, layer.weight[expert], None if layer.bias is None else layer.bias[expert])
+
+        pairs = x.new_empty(*routing.experts.shape, down.outputs)
+        for expert in routing.experts.unique().tolist():
+            rows, choices = (routing.experts == expert).nonzero().T
+            pairs[rows, choices] = product(self._gate(product(x[rows], up, expert), gate), down, expert)
+        return self._combine(pairs, routing)
+
+    def _gate(self, x: Tensor, gate: Activation | Forward) -> Tensor:
+        return self.activate(x, gate, gated=True) if isinstance(gate, Activation) else gate(x)
+
+    def _combine(self, pairs: Tensor, routing: Routing) -> Tensor:
+        return (pairs.view(*routing.weights.shape, -1) * routing.weights[:, :, None]).sum(1).to(pairs.dtype)
 
     def probabilities(self, logits: Tensor, truncation: Truncation) -> Tensor:
         settings = (torch.from_numpy(column).to(logits.device) for column in truncation)
@@ -144,3 +173,18 @@ class ReferenceBackend(Backend):
 
     def sample(self, weights: Tensor, uniforms: NDArray[np.float64]) -> list[int]:
         return sampling.sample(weights, torch.from_numpy(uniforms).to(weights.device)).tolist()
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, spec: AttentionSpec) -> Tensor:
+    """Each is [heads, tokens, head_size], and `visible` is [queries, keys]."""
+    if spec.soft_cap is None and spec.sinks is None:
+        return functional.scaled_dot_product_attention(query, key, value, visible, scale=spec.scale, enable_gqa=True)
+    key, value = (tensor.repeat_interleave(spec.heads // spec.kv_heads, dim=0) for tensor in (key, value))
+    scores = (query @ key.mT).to(torch.promote_types(query.dtype, torch.float32)) * spec.scale
+    if spec.soft_cap:
+        scores = (scores / spec.soft_cap).tanh() * spec.soft_cap
+    if visible is not None:
+        scores = scores.masked_fill(~visible, -torch.inf)
+    if spec.sinks is not None:
+        scores = torch.cat([scores, spec.sinks[:, None, None].expand(-1, scores.shape[1], 1)], dim=2)
+    return scores.softmax(-1)[:, :, : key.shape[1]].to(value.dtype) @ value

@@ -83,6 +83,8 @@ class _Layer:
     def __init__(self, backend: Backend, spec: AttentionSpec, precision: torch.dtype) -> None:
         self._backend, self._spec, self._precision = backend, spec, precision
         self._generator = torch.Generator().manual_seed(0)
+        if spec.sinks is not None:
+            self._spec = replace(spec, sinks=self._random(spec.heads).to(backend.device))
         self.width = width = (spec.heads + 2 * spec.kv_heads) * spec.head_size
         self.widths: list[int] = []  # of each operation's columns in the result
         self.metadata = AttentionMetadata(64, _SEQUENCES, _LENGTH, backend.page_size, backend.device)

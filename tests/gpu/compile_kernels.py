@@ -38,7 +38,7 @@ def compile_instead_of_launching(capability):
 
 def launch_attention(backend, spec):
     metadata = AttentionMetadata(64, 4, 64, backend.page_size, META)
-    metadata.fill([Span([0] * 9, 0, [0]), Span([0], 3, [1])])
+    metadata.fill([Span([0] * 9, 0, [0], bidirectional=[(2, 5)] if spec.soft_cap else ()), Span([0], 3, [1])])
     qkv = torch.empty(10, (spec.heads + 2 * spec.kv_heads) * spec.head_size, device=META, dtype=backend.dtype)
     backend.attend(qkv, backend.allocate_cache(2, spec), spec, metadata)
 
@@ -54,7 +54,13 @@ def launch_the_rest(backend, unusual):
     backend.add_norm(x, x, spec, metadata.adapter_slots)
     backend.rotate(x, 128, Rotary(table, table, interleaved=unusual), metadata)
     for activation in Activation:
-        backend.activate(x, activation, gated=not unusual)
+        backend.activate(x, activation, gated=not unusual or activation == Activation.CLAMPED_SWIGLU)
+    biases = [torch.empty(4, width, device=META) if unusual else None for width in (512, 4096)]
+    up, down = map(
+        backend.pack_experts, (torch.empty(4, *shape, device=META) for shape in ((512, 4096), (4096, 256))), biases
+    )
+    rows = x.new_empty(100 if unusual else 10, 4096)
+    backend.mix_experts(rows, backend.route(rows[:, :4], 2, True), up, down, Activation.SILU)
     parts = backend.allocate_loras(2, 64, 4096, [4095, 1] if unusual else [2048, 1024, 1024])
     backend.add_loras(x, x, [(slice(None), part) for part in parts], metadata.adapter_slots)
 
@@ -66,5 +72,6 @@ if __name__ == "__main__":
         backend = TritonBackend(META, dtype)
         for head_size in 64, 80, 128, 256:
             launch_attention(backend, AttentionSpec(32, 8, head_size, 0.1, causal=head_size != 80))
+        launch_attention(backend, AttentionSpec(32, 8, 64, 0.1, soft_cap=30.0, sinks=torch.empty(32, device=META)))
         for unusual in (False, True) if everything else (False,):
             launch_the_rest(backend, unusual)

@@ -10,8 +10,8 @@ from torch import Tensor
 from tokenloft_engine.adapters.config import AdapterConfig
 from tokenloft_engine.adapters.weights import AdapterWeights, Replacement
 from tokenloft_engine.errors import AdapterError
-from tokenloft_engine.models.layers import Linear, Norm
-from tokenloft_engine.models.transformer import Transformer
+from tokenloft_engine.models.layers import Head, Linear, Norm, TokenEmbedding, layers_of
+from tokenloft_engine.models.protocol import Model
 from tokenloft_kernels import Lora, Matrix
 
 _TENSOR_NAME = re.compile(
@@ -38,7 +38,7 @@ class _Parts:
         return tensor.float()
 
 
-def fit(model: Transformer, config: AdapterConfig, tensors: Mapping[str, Tensor], max_rank: int) -> AdapterWeights:
+def fit(model: Model, config: AdapterConfig, tensors: Mapping[str, Tensor], max_rank: int) -> AdapterWeights:
     if not model.generates:
         raise AdapterError("Adapters need a base model that generates text.")
     if not tensors:
@@ -48,24 +48,26 @@ def fit(model: Transformer, config: AdapterConfig, tensors: Mapping[str, Tensor]
     return _LoraFitter(model, config, max_rank).fit(tensors)
 
 
-def _fit_prompt(model: Transformer, config: AdapterConfig, tensors: Mapping[str, Tensor]) -> AdapterWeights:
+def _fit_prompt(model: Model, config: AdapterConfig, tensors: Mapping[str, Tensor]) -> AdapterWeights:
     """For p-tuning too, PEFT saves the finished embeddings and not the encoder that made them."""
     if unexpected := sorted(tensors.keys() - {"prompt_embeddings"}):
         raise AdapterError(f"A prompt adapter holds only prompt_embeddings, not {unexpected[0]}.")
     count = config.get("num_virtual_tokens", 0)
     if not 0 < count < model.max_length:
         raise AdapterError(f"num_virtual_tokens must be between 1 and {model.max_length - 1}, not {count}.")
-    embeddings = _checked("prompt_embeddings", tensors["prompt_embeddings"], count, model.tokens.table.inputs)
+    if not (tables := layers_of(model, TokenEmbedding)):
+        raise AdapterError("This base model's token embeddings cannot take a prompt adapter.")
+    embeddings = _checked("prompt_embeddings", tensors["prompt_embeddings"], count, tables[0].table.inputs)
     return AdapterWeights(virtual_tokens=embeddings)
 
 
 class _LoraFitter:
-    def __init__(self, model: Transformer, config: AdapterConfig, max_rank: int) -> None:
-        assert model.head
+    def __init__(self, model: Model, config: AdapterConfig, max_rank: int) -> None:
         self._model, self._config, self._max_rank = model, config, max_rank
-        self._linears = {name: each for each in model.modules() if isinstance(each, Linear) for name in each.columns}
-        self._norms = {each.name: each for each in model.modules() if isinstance(each, Norm)}
-        self._tables = {model.tokens.name: model.tokens.table, model.head.name: model.head.projection.matrix}
+        self._linears = {name: each for each in layers_of(model, Linear) for name in each.columns}
+        self._norms = {each.name: each for each in layers_of(model, Norm)}
+        self._tables = {each.name: each.table for each in layers_of(model, TokenEmbedding)}
+        self._tables |= {each.name: each.projection.matrix for each in layers_of(model, Head)}
         self._weights = AdapterWeights()
 
     def fit(self, tensors: Mapping[str, Tensor]) -> AdapterWeights:

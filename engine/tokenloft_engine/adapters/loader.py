@@ -13,8 +13,8 @@ from tokenloft_engine.adapters.fitting import fit
 from tokenloft_engine.adapters.weights import AdapterWeights, Replacement
 from tokenloft_engine.config import EngineConfig
 from tokenloft_engine.errors import AdapterError
-from tokenloft_engine.models.layers import EmbeddingChange, Linear, Norm
-from tokenloft_engine.models.transformer import Transformer
+from tokenloft_engine.models.layers import EmbeddingChange, Head, Linear, Norm, TokenEmbedding, layers_of
+from tokenloft_engine.models.protocol import Model
 from tokenloft_engine.request import Adapter
 from tokenloft_kernels import Lora, Matrix
 
@@ -24,10 +24,11 @@ _UNCHANGED = Replacement(None, None)
 class AdapterLoader:
     """A slot is filled while steps run: no step reads a slot until it has been filled."""
 
-    def __init__(self, model: Transformer, config: EngineConfig) -> None:
+    def __init__(self, model: Model, config: EngineConfig) -> None:
         self._model, self._config = model, config
-        self._linears = [module for module in model.modules() if isinstance(module, Linear)]
-        self._norms = [module for module in model.modules() if isinstance(module, Norm)]
+        self._linears = layers_of(model, Linear)
+        self._norms = layers_of(model, Norm)
+        self._embeddings, self._heads = layers_of(model, TokenEmbedding), layers_of(model, Head)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="adapter-loader")
         self._in_memory: OrderedDict[str, AdapterWeights] = OrderedDict()  # least recently used first
         self._in_slots: dict[int, str | None] = {}
@@ -88,18 +89,17 @@ class AdapterLoader:
         for norm in self._norms:
             norm.load(slot, *weights.replacements.get(norm.name, _UNCHANGED))
 
-        tokens, head = self._model.tokens, self._model.head
-        assert head
-        lora = weights.loras.get(tokens.name)
-        change = EmbeddingChange(
-            self._pack(weights.replacements.get(tokens.name, _UNCHANGED).weight, None),
-            lora and Lora(self._to_device(lora.down), self._to_device(lora.up), self._optional(lora.gain)),
-            self._optional(weights.virtual_tokens),
-        )
-        tokens.changes[slot] = change if change.table or change.lora or change.virtual_tokens is not None else None
-        head.replacements[slot] = self._pack(
-            weights.replacements.get(head.name, _UNCHANGED).weight, head.projection.matrix.bias
-        )
+        for tokens in self._embeddings:
+            lora = weights.loras.get(tokens.name)
+            change = EmbeddingChange(
+                self._pack(weights.replacements.get(tokens.name, _UNCHANGED).weight, None),
+                lora and Lora(self._to_device(lora.down), self._to_device(lora.up), self._optional(lora.gain)),
+                self._optional(weights.virtual_tokens),
+            )
+            tokens.changes[slot] = change if change.table or change.lora or change.virtual_tokens is not None else None
+        for head in self._heads:
+            replacement = weights.replacements.get(head.name, _UNCHANGED)
+            head.replacements[slot] = self._pack(replacement.weight, head.projection.matrix.bias)
 
     def _pack(self, weight: Tensor | None, bias: Tensor | None) -> Matrix | None:
         return (

@@ -4,7 +4,8 @@ import hashlib
 import json
 import pickle
 import re
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from tokenloft_engine.errors import ModelError
 from tokenloft_kernels import Weight
 
 _FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
+_HEAD = "lm_head.weight"
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
@@ -32,18 +34,20 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return self._key(name) in self._readers
 
+    def has_module(self, name: str) -> bool:
+        return name in self or f"{name}.weight" in self
+
     def take(self, name: str, *shape: int) -> Tensor:
-        tensor = self.peek(name, *shape)
-        self._digests[self._key(name)] = hashlib.sha256(tensor.contiguous().view(torch.uint8).numpy().data).digest()
-        self._bytes_taken += tensor.nbytes
-        if self._progress:
-            self._progress(min(self._bytes_taken, self._bytes), self._bytes)
-        return tensor
+        return self._taken(name, self.peek(name, *shape))
 
     def matrix(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Weight:
         """A linear layer's weight, in the format in which it is stored. `transposed`: stored [inputs, outputs]."""
         name = f"{module}.weight"
         return self.take(name, inputs, outputs).T if transposed else self.take(name, outputs, inputs)
+
+    def matrices(self, name: str, count: int, outputs: int, inputs: int, transposed: bool = False) -> Iterable[Weight]:
+        """Each expert's weight, from a tensor that holds them all."""
+        return self.take(name, count, inputs, outputs).mT if transposed else self.take(name, count, outputs, inputs)
 
     def peek(self, name: str, *shape: int) -> Tensor:
         if name not in self:
@@ -67,6 +71,26 @@ class Checkpoint:
         return hashlib.sha256(
             b"".join(name.encode() + self._digests[name] for name in sorted(self._digests))
         ).hexdigest()
+
+    def read_all(self, unused: str) -> tuple[str, torch.dtype]:
+        """For a model that reads the files by itself: the fingerprint, and the type of most of the weights."""
+        sizes = Counter[torch.dtype]()
+        for name, read in self._readers.items():
+            if not re.search(unused, name):
+                tensor = self._taken(name, read())
+                sizes[tensor.dtype] += tensor.nbytes
+        if list(self._digests.values()).count(self._digests.get(_HEAD, b"")) > 1:  # a copy of the tied embeddings
+            del self._digests[_HEAD], self._readers[_HEAD]
+        if not sizes or not (stored := sizes.most_common()[0][0]).is_floating_point or stored.itemsize < 2:
+            raise ModelError(f"The checkpoint in {self._folder} holds no weights of 16 or 32 bits.")
+        return self.finish(unused), stored
+
+    def _taken(self, name: str, tensor: Tensor) -> Tensor:
+        self._digests[self._key(name)] = hashlib.sha256(tensor.reshape(-1).view(torch.uint8).numpy().data).digest()
+        self._bytes_taken += tensor.nbytes
+        if self._progress:
+            self._progress(min(self._bytes_taken, self._bytes), self._bytes)
+        return tensor
 
     def _key(self, name: str) -> str:
         for old, new in _OLD_NAMES.items():

@@ -4,15 +4,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from tokenloft_engine.execution.inputs import Scoring, StepInputs
-from tokenloft_engine.models.batch import Cache, ForwardBatch
-from tokenloft_engine.models.protocol import CacheSpec, Model, Pass, StateSpec
+from tokenloft_engine.models.batch import ForwardBatch
+from tokenloft_engine.models.protocol import Model, Pass, StateSpec, allocate_caches
 from tokenloft_engine.sampling.logprobs import Scores
 from tokenloft_engine.scheduling.page_pool import PagePool
-from tokenloft_kernels import AttentionMetadata, AttentionSpec, Download, Span, Ticket, Upload
+from tokenloft_kernels import AttentionMetadata, AttentionSpec, Download, Ticket, Upload
 
 _SCORED_AT_ONCE = 64  # rows of prompt logits in memory at a time
 _WORTH_SKIPPING = 16  # unread rows; for fewer, leaving the recorded pass for the last layer costs more than it saves
@@ -61,7 +60,7 @@ class ModelRunner:
     def allocate(self, pages: int) -> None:
         """Makes the caches, and has the model record the passes that point into them."""
         model = self.model
-        caches = [self._allocate_cache(spec, pages) for spec in model.cache_specs]
+        caches = allocate_caches(model, pages, self._state_slots)
         self._passes = {
             adapted: model.prepare(ForwardBatch(self.metadata, caches, adapted)) for adapted in {False, model.generates}
         }
@@ -86,7 +85,7 @@ class ModelRunner:
         if inputs.has_drafts and buckets and inputs.tokens <= buckets[-1]:
             # A graph can replay drafts as sequences of one token: all keys are stored before any is attended to.
             spans = [
-                Span((token,), span.start + offset, span.pages, span.adapter_slot)
+                span._replace(token_ids=(token,), start=span.start + offset)
                 for span in spans
                 for offset, token in enumerate(span.token_ids)
             ]
@@ -130,10 +129,3 @@ class ModelRunner:
             logits = self.model.compute_logits(hidden[rows], own)
             scores.append(Scores(logits, tokens, [scoring.alternatives] * len(tokens), download))
         return scores
-
-    def _allocate_cache(self, spec: CacheSpec, pages: int) -> Cache:
-        backend = self.model.backend
-        if isinstance(spec, StateSpec):
-            slots = self._state_slots
-            return [torch.empty(slots, *shape, dtype=dtype, device=backend.device) for shape, dtype in spec.tensors]
-        return spec and backend.allocate_cache(pages, spec)

@@ -1,5 +1,7 @@
 """Self-attention over the paged cache: the mixer of every layer of our own families."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,9 @@ class Attention(Layer):
         super().__init__()
         shape, names, self.index, self.backend = parts.shape, parts.names, parts.index, parts.backend
         self.spec, self.rotary = shape.layers[self.index].attention, shape.layers[self.index].rotary
+        if names.sinks:
+            sinks = parts.checkpoint.take(parts.path(names.sinks), self.spec.heads)
+            self.spec = replace(self.spec, sinks=sinks.to(self.backend.device, torch.float32, copy=True))
         head_size, order = self.spec.head_size, torch.tensor(shape.qkv_order) if shape.qkv_order else None
         self.query_width, self.key_width = self.spec.heads * head_size, self.spec.kv_heads * head_size
         widths = [self.query_width, self.key_width, self.key_width]
@@ -32,5 +37,5 @@ class Attention(Layer):
             self.key_norm(keys, batch.slots, out=keys)
         if self.rotary:
             self.backend.rotate(queries_and_keys, self.spec.head_size, self.rotary, batch.metadata)
-        attended = self.backend.attend(qkv, batch.pages(self.index), self.spec, batch.metadata)
+        attended = self.backend.attend(qkv, batch.pages(self.index), self.spec, batch.metadata_for(self.index))
         return self.out(batch.pick(attended), batch.picked().slots)

@@ -33,6 +33,10 @@ class ForwardBatch:
         assert isinstance(cache, KVCache)
         return cache
 
+    def metadata_for(self, layer: int) -> AttentionMetadata:
+        """What attention reads in this layer."""
+        return self.metadata
+
     def pick(self, x: Tensor) -> Tensor:
         return x if self.wanted is None else x[self.wanted]
 

@@ -42,11 +42,14 @@ class DecoderLayer(Layer):
 
     @capturable
     def attend(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        return self.mixer(x, batch)
+        return self._scaled(self.mixer(x, batch))
 
     @capturable
     def feed_forward(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        return self.mlp(x, batch)
+        return self._scaled(self.mlp(x, batch))
+
+    def _scaled(self, branch: Tensor) -> Tensor:
+        return branch if self.shape.residual_scale == 1 else self.backend.scale(branch, self.shape.residual_scale)
 
     def _add_norm(self, x: Tensor, y: Tensor, norm: Norm | None, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         if norm and batch.stock:

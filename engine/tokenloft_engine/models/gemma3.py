@@ -26,6 +26,8 @@ class Gemma3ForCausalLM(Transformer):
         for option in "attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention":
             if getattr(config, option, None):
                 raise ModelError(f"Gemma 3 with {option} is not supported.")
+        if not getattr(config, "is_causal", True):
+            raise ModelError("Gemma 3 with is_causal: false is not supported.")
         heads = config.num_attention_heads, config.num_key_value_heads, config.head_dim
         scale, windows = config.query_pre_attn_scalar**-0.5, {"sliding_attention": config.sliding_window}
         rotaries = {

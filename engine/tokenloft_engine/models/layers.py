@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +11,12 @@ from torch import Tensor, nn
 from tokenloft_engine.checkpoints.checkpoint import Checkpoint
 from tokenloft_engine.models.batch import ForwardBatch
 from tokenloft_engine.models.capture import capturable
+from tokenloft_engine.models.protocol import Model
 from tokenloft_engine.models.shape import Shape
 from tokenloft_kernels import AttentionMetadata, Backend, Lora, LoraSlots, Matrix, NormSpec
 from tokenloft_kernels.formats import concatenate
+
+Kind = TypeVar("Kind", bound=nn.Module)
 
 
 class Layer(nn.Module):
@@ -115,9 +119,13 @@ class TokenEmbedding(Layer):
         out = self.backend.lookup(self.table, metadata.token_ids, metadata.tokens)
         if self.scale != 1:
             out *= self.scale
-        if batch.adapted and any(self.changes.copy().values()):  # a copy, because the adapters' thread writes to it
-            self._apply_changes(out, metadata)
+        self.adapt(out, batch)
         return out
+
+    def adapt(self, embeddings: Tensor, batch: ForwardBatch) -> None:
+        """Changes the step's embeddings in place, as each row's adapter does."""
+        if batch.adapted and any(self.changes.copy().values()):  # a copy, because the adapters' thread writes to it
+            self._apply_changes(embeddings, batch.metadata)
 
     def _apply_changes(self, out: Tensor, metadata: AttentionMetadata) -> None:
         for slot, rows in _runs(span.adapter_slot for span in metadata.spans for _ in span.token_ids):
@@ -153,6 +161,10 @@ class Head(Layer):
                     logits[rows] = backend.linear(hidden[rows], replacement)
             self.projection.add_loras(hidden, logits, slots)
         return logits
+
+
+def layers_of(model: Model, kind: type[Kind]) -> list[Kind]:
+    return [module for module in model.modules() if isinstance(module, kind)]
 
 
 def _runs(slots: Iterable[int]) -> Iterator[tuple[int, slice]]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tokenloft_engine.errors import ModelError
 from tokenloft_engine.models.rotary import rotary_from_config
 from tokenloft_engine.models.shape import LayerShape, Names, Shape, activation_named
 from tokenloft_engine.models.transformer import Transformer
@@ -31,15 +32,19 @@ class LlamaForCausalLM(Transformer):
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
         rotary = rotary_from_config(config, head_size, max_length)
+        windows, causal = (
+            [cls.window(config, layer) for layer in range(config.num_hidden_layers)],
+            getattr(config, "is_causal", True),
+        )
+        if any(windows) and not causal:
+            raise ModelError("A sliding window together with is_causal: false is not supported.")
         return Shape(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
             mlp_size=config.intermediate_size,
             layers=tuple(
-                LayerShape(
-                    AttentionSpec(heads, kv_heads, head_size, head_size**-0.5, cls.window(config, layer)), rotary
-                )
-                for layer in range(config.num_hidden_layers)
+                LayerShape(AttentionSpec(heads, kv_heads, head_size, head_size**-0.5, window, causal), rotary)
+                for window in windows
             ),
             activation=activation_named(config.hidden_act),
             gated=True,
@@ -54,5 +59,6 @@ class LlamaForCausalLM(Transformer):
 class MistralForCausalLM(LlamaForCausalLM):
     @classmethod
     def window(cls, config: Any, layer: int) -> int | None:
+        layer_types = getattr(config, "layer_types", None)
         window: int | None = config.sliding_window
-        return window
+        return window if not layer_types or layer_types[layer] == "sliding_attention" else None

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from tokenloft_engine.models.batch import ForwardBatch
+from tokenloft_engine.models.batch import Cache, ForwardBatch
 from tokenloft_kernels import AttentionSpec, Backend
 
 
@@ -39,6 +39,10 @@ class Model(Protocol):
     max_length: int
 
     @property
+    def long_from(self) -> int | None:
+        """With LongRoPE, the length beyond which a whole sequence takes other rotary factors."""
+
+    @property
     def generates(self) -> bool:
         """Whether it has a head for the next token."""
 
@@ -65,3 +69,15 @@ class Model(Protocol):
 
     def modules(self) -> Iterator[nn.Module]:
         """Adapters find the layers that they change among these, by their names in the checkpoint."""
+
+
+def allocate_caches(model: Model, pages: int, state_slots: int) -> list[Cache]:
+    def allocate(spec: CacheSpec) -> Cache:
+        if isinstance(spec, StateSpec):
+            return [
+                torch.empty(state_slots, *shape, dtype=dtype, device=backend.device) for shape, dtype in spec.tensors
+            ]
+        return spec and backend.allocate_cache(pages, spec)
+
+    backend = model.backend
+    return [allocate(spec) for spec in model.cache_specs]

@@ -11,7 +11,6 @@ from tokenloft_kernels import Rotary
 
 
 def rotary_from_config(config: Any, head_size: int, length: int, layer_type: str | None = None) -> Rotary:
-    """LongRoPE takes its long factors when `length` passes the original context: cached keys cannot change later."""
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind = parameters.get("rope_type", "default")
     if kind == "default":
@@ -20,7 +19,26 @@ def rotary_from_config(config: Any, head_size: int, length: int, layer_type: str
     if kind not in ROPE_INIT_FUNCTIONS:
         raise ModelError(f"The RoPE scaling {kind!r} is not supported. Known: {', '.join(ROPE_INIT_FUNCTIONS)}.")
     frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length, layer_type=layer_type)
-    return rotary_table(frequencies, length, scale)
+    table = rotary_table(frequencies, length, scale)
+    if (long_from := long_rope_from(config, layer_type)) is None or length <= long_from:
+        return table
+    short = rotary_from_config(config, head_size, long_from, layer_type)
+    return Rotary(torch.cat([short.cos, table.cos]), torch.cat([short.sin, table.sin]), long_from=long_from)
+
+
+def long_rope_from(config: Any, layer_type: str | None = None) -> int | None:
+    """The length beyond which a sequence takes LongRoPE's long factors, if the model has them."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    parameters = parameters[layer_type] if layer_type else parameters
+    return parameters.get("original_max_position_embeddings") if parameters.get("rope_type") == "longrope" else None
+
+
+def scaled_context(config: Any) -> int:
+    """How far YaRN stretches the positions, or 0. Its users often add it and leave the config's length as it was."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    if parameters.get("rope_type") != "yarn":
+        return 0
+    return int(parameters["original_max_position_embeddings"] * (parameters.get("factor") or 1))
 
 
 def plain_frequencies(base: float, features: int) -> Tensor:

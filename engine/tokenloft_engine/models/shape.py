@@ -60,6 +60,8 @@ class Shape:
     qkv_order: tuple[int, ...] | None = None  # the stored outputs that make [q | k | v], if not in that order
 
     embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # of each branch, before it is added
+    logit_scale: float = 1.0
     embedding_size: int | None = None  # if not hidden_size: then it is projected in and out
     learned_positions: int = 0
     position_offset: int = 0  # unused rows at the top of the position table
@@ -92,6 +94,7 @@ class Names:
     qkv: tuple[str, ...]  # three, or one that is already fused
     query_norm: str | None = None
     key_norm: str | None = None
+    sinks: str | None = None  # a tensor, not a module
     attention_out: str
     attention_out_norm: str | None = None
     mlp_norm: str | None  # None: the MLP runs beside attention, on the same normalized input

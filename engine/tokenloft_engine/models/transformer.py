@@ -80,6 +80,11 @@ class Transformer(Layer):
         return self.shape.layers[0].attention.causal
 
     @property
+    def long_from(self) -> int | None:
+        rotary = self.shape.layers[0].rotary
+        return rotary.long_from if rotary else None
+
+    @property
     def vocab_size(self) -> int:
         return self.shape.vocab_size
 
@@ -139,7 +144,8 @@ class Transformer(Layer):
     def compute_logits(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         """[rows, width] to [rows, vocabulary]. The caller may overwrite the result."""
         assert self.head
-        return self.head(hidden, batch)
+        logits = self.head(hidden, batch)
+        return logits if self.shape.logit_scale == 1 else logits.mul_(self.shape.logit_scale)
 
     def _load_head(self, checkpoint: Checkpoint, name: str, tokens: Tensor) -> Head:
         shape, weight, outputs = self.shape, f"{name}.weight", {name: self.shape.vocab_size}

@@ -1,4 +1,4 @@
-"""Attention read straight from the pages, with a running softmax.
+"""Attention read straight from the pages, with an online softmax.
 
 A page holds PANEL tokens and is laid out as matmul panels, so both products reuse that kernel:
     keys    [page][kv head][feature][token]
@@ -13,7 +13,7 @@ from tokenloft_kernels.cpu.native import Share, native, portion
 from tokenloft_kernels.cpu.simd import LANES, Pointer, lane_max, lane_sum, load, scratch, splat, store, where_less
 
 PAGE_SIZE = PANEL
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 _QUERIES = 4 * TILE_ROWS  # (token, head) pairs that share one pass over the keys
 _CHUNK = 256  # keys scored at a time; chunks start at its multiples, so results do not depend on the batch
 _HEADS_FLOATS, _SCORES_FLOATS = _QUERIES * MAX_HEAD_SIZE, _QUERIES * _CHUNK
@@ -70,6 +70,12 @@ def _online_softmax(scores: Pointer, count: int, state: Pointer, output: Pointer
 
 
 @native
+def _cap(scores: Pointer, count: int, cap: float) -> None:
+    for at in range(0, count, LANES):  # tanh(u) is 1 - 2 / (e^2u + 1)
+        store(scores + at, cap - 2 * cap / (exp(load(scores + at) * (2 / cap)) + 1.0))
+
+
+@native
 def attend(
     share: Share,
     qkv: Pointer,
@@ -78,6 +84,8 @@ def attend(
     query_starts: Pointer,
     context_lengths: Pointer,
     page_table: Pointer,
+    lookahead: Pointer,
+    sinks: Pointer,
     out: Pointer,
     kv_heads: int,
     group: int,
@@ -85,6 +93,7 @@ def attend(
     scale: float,
     window: int,
     causal: int,
+    soft_cap: float,  # 0 is off
 ) -> None:
     width = padded(head_size)
     queries, outputs = scratch(_HEADS_FLOATS, width), scratch(_HEADS_FLOATS, width)
@@ -105,13 +114,16 @@ def attend(
                 source = qkv + (first_row + token) * qkv.stride + (kv_head * group + head) * head_size
                 for at in range(0, head_size, LANES):
                     store(queries + row * width + at, load(source + at, head_size - at, 0.0) * scale)
-                states[2 * row], states[2 * row + 1] = _LOWEST, 0.0
+                # A sink is a key that has already been seen, with a value of zeros.
+                sink = sinks[kv_head * group + head]
+                states[2 * row], states[2 * row + 1] = max(sink, _LOWEST), 1.0 if sink > _LOWEST else 0.0
             clear(outputs, rows * width)
 
             # The keys that any of these queries sees. Values past `end` are never read: they may be anything.
             past = length - tokens
             begin = max(0, past + first // group + 1 - window) // _CHUNK * _CHUNK
-            end = past + (first + rows - 1) // group + 1 if causal else length
+            last = (first + rows - 1) // group
+            end = past + last + 1 + lookahead[first_row + last] if causal else length
             for chunk in range(begin, end, _CHUNK):
                 count = min(_CHUNK, end - chunk)
                 for at in range(0, count, PAGE_SIZE):
@@ -120,10 +132,13 @@ def attend(
                     page, ahead = _pages_at(keys + kv_head * head_size * PAGE_SIZE, pages, chunk + at, end)
                     add_product(scores + at, queries, rows, page, head_size, ahead)
                 for row in range(rows):
-                    seen = (past + (first + row) // group + 1 if causal else length) - chunk
+                    token = (first + row) // group
+                    seen = (past + token + 1 if causal else length) - chunk
+                    if soft_cap:
+                        _cap(scores + row * _CHUNK, count, soft_cap)
                     for at in range(min(count, seen - window)):
                         scores[row * _CHUNK + at] = -math.inf
-                    for at in range(max(0, seen), padded(count)):
+                    for at in range(max(0, seen + lookahead[first_row + token]), padded(count)):
                         scores[row * _CHUNK + at] = -math.inf
                     _online_softmax(scores + row * _CHUNK, count, states + 2 * row, outputs + row * width)
                 for at in range(0, count, PAGE_SIZE):

@@ -1,26 +1,29 @@
 """The kernel interface on the CPU. Each operation is a call in a Program, run at once or recorded for replay."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import cache
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from tokenloft_kernels.backend import (
     Activation,
     AttentionSpec,
     Backend,
+    Experts,
     Forward,
     KVCache,
     LoraSlots,
     Matrix,
     NormSpec,
     Rotary,
+    Routing,
     Truncation,
 )
-from tokenloft_kernels.cpu import attention, elementwise, int8, lora, matmul, sampling
+from tokenloft_kernels.cpu import attention, elementwise, experts, int8, lora, matmul, sampling
 from tokenloft_kernels.cpu.cores import usable_cores
 from tokenloft_kernels.cpu.memory import HugePages, activations
 from tokenloft_kernels.cpu.program import Argument, Program, call_briefly
@@ -28,7 +31,7 @@ from tokenloft_kernels.cpu.recording import Recording
 from tokenloft_kernels.formats import Int8Weight, Weight
 from tokenloft_kernels.metadata import AttentionMetadata
 
-_SPREAD, _EACH_ROW, _FEW_ROWS = 0, 1, 8  # rows worth a thread's while: see Program.append
+_SPREAD, _EACH_ROW, _FEW_ROWS, _ONE_THREAD = 0, 1, 8, 1 << 40  # rows worth a thread's while: see Program.append
 _NO_WINDOW = 1 << 40
 _BASE_SLOT = torch.zeros(1, dtype=torch.int32).expand(2)  # stride 0: every row reads the same 0
 
@@ -54,18 +57,33 @@ class CpuBackend(Backend):
         self._local = threading.local()
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        return self._pack(self._rounded(weight), bias, self._memory)
+
+    def pack_exactly(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        return self._pack(weight, bias, self._memory)
+
+    def pack_experts(self, weights: Iterable[Weight], biases: Tensor | None = None) -> Experts:
+        temporary = HugePages()
+        packed = [
+            self._pack(self._rounded(each), None if biases is None else biases[at], temporary)
+            for at, each in enumerate(weights)
+        ]
+        return experts.stack(packed, self._memory)
+
+    def _rounded(self, weight: Weight) -> Weight:
+        return Int8Weight.round(weight) if self._quantize and isinstance(weight, Tensor) else weight
+
+    def _pack(self, weight: Weight, bias: Tensor | None, memory: HugePages) -> Matrix:
         if bias is not None:
             bias = torch.nn.functional.pad(bias.float(), (0, matmul.PANEL))
-        if self._quantize and isinstance(weight, Tensor):
-            weight = Int8Weight.round(weight)
         if isinstance(weight, Int8Weight):
-            return int8.pack(weight, bias, self._memory)
+            return int8.pack(weight, bias, memory)
         if self._storage in (torch.bfloat16, torch.float16):
             weight = weight.to(self._storage)
         elif weight.dtype not in (torch.bfloat16, torch.float16):
             weight = weight.float()
         panels = matmul.to_panels(weight)
-        return Matrix(self._memory.take(tuple(panels.shape), weight.dtype).copy_(panels), bias, *weight.shape)
+        return Matrix(memory.take(tuple(panels.shape), weight.dtype).copy_(panels), bias, *weight.shape)
 
     def allocate_cache(self, pages: int, spec: AttentionSpec) -> KVCache:
         if spec.head_size > attention.MAX_HEAD_SIZE:
@@ -96,7 +114,10 @@ class CpuBackend(Backend):
         x, out = _checked(x, matrix.inputs), self._output(len(x), matrix.outputs)
         bias = self._no_bias(matrix.outputs + matmul.PANEL) if matrix.bias is None else matrix.bias
         if isinstance(matrix, int8.Int8Matrix):
-            rounded, weights = self._output(len(x), matrix.rounded_width), (matrix.weight, matrix.scales, bias)
+            rounded, weights = (
+                self._output(len(x), int8.rounded_width(matrix.groups)),
+                (matrix.weight, matrix.scales, bias),
+            )
             self._call(int8.round_rows, len(x), _FEW_ROWS, x, rounded, matrix.inputs, matrix.groups)
             self._call(int8.linear, len(x), _SPREAD, rounded, *weights, out, matrix.outputs)
         else:
@@ -141,10 +162,54 @@ class CpuBackend(Backend):
         self._call(
             attention.store_tokens, rows, _FEW_ROWS, new, metadata.slot_mapping, *cache, spec.kv_heads, spec.head_size
         )
-        layout = metadata.query_starts, metadata.context_lengths, metadata.page_table
+        layout = metadata.query_starts, metadata.context_lengths, metadata.page_table, metadata.lookahead
+        sinks = _no_sinks(spec.heads) if spec.sinks is None else spec.sinks
         heads = spec.kv_heads, spec.heads // spec.kv_heads, spec.head_size
-        options = float(spec.scale), spec.window or _NO_WINDOW, spec.causal
-        self._call(attention.attend, rows, _SPREAD, qkv, *cache, *layout, out, *heads, *options)
+        options = float(spec.scale), spec.window or _NO_WINDOW, spec.causal, float(spec.soft_cap or 0)
+        self._call(attention.attend, rows, _SPREAD, qkv, *cache, *layout, sinks, out, *heads, *options)
+        return out
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        out = self._output(*x.shape)
+        self._call(elementwise.scale, len(x), _FEW_ROWS, _checked(x), out, x.shape[1], float(factor))
+        return out
+
+    def route(self, logits: Tensor, top_k: int, among_chosen: bool) -> Routing:
+        logits, (rows, count) = _checked(logits), logits.shape
+        routing = Routing(self._output(rows, top_k, np.int32), self._output(rows, top_k))
+        self._call(experts.route, rows, _FEW_ROWS, logits, *routing, count, top_k, among_chosen)
+        return routing
+
+    def mix_experts(
+        self, x: Tensor, routing: Routing, up: Experts, down: Experts, gate: Activation | Forward
+    ) -> Tensor:
+        x, (rows, top_k) = _checked(x, up.inputs), routing.experts.shape
+        places, starts = self._output(rows, top_k, np.int32), self._output(1, up.count + 1, np.int32)
+        self._call(experts.sort_pairs, rows, _ONE_THREAD, routing.experts, places, starts, up.count, top_k)
+        pairs = self._output(rows * top_k, up.inputs)
+        self._call(experts.gather, rows, _FEW_ROWS, x, places, pairs, up.inputs, top_k)
+        pairs = self._grouped_linear(pairs, starts, up, top_k)
+        if isinstance(gate, Activation):
+            gated = self._output(rows * top_k, down.inputs)
+            self._call(experts.activate_pairs, rows, _EACH_ROW, pairs, gated, down.inputs, gate, top_k)
+        else:
+            gated = _checked(gate(pairs), down.inputs)
+        pairs, out = self._grouped_linear(gated, starts, down, top_k), self._output(rows, down.outputs)
+        self._call(experts.combine, rows, _FEW_ROWS, pairs, places, routing.weights, out, down.outputs, top_k)
+        return out
+
+    def _grouped_linear(self, pairs: Tensor, starts: Tensor, layer: Experts, top_k: int) -> Tensor:
+        assert isinstance(layer, experts.PanelExperts)
+        assert layer.bias is not None
+        rows, out = len(pairs) // top_k, self._output(len(pairs), layer.outputs)
+        if layer.scales is None:
+            sizes = layer.count, layer.inputs, layer.outputs
+            self._call(experts.linear, rows, _SPREAD, pairs, starts, layer.weight, layer.bias, out, *sizes)
+        else:
+            groups, weights = layer.scales.shape[1], (layer.weight, layer.scales, layer.bias)
+            rounded = self._output(len(pairs), int8.rounded_width(groups))
+            self._call(experts.round_pairs, rows, _EACH_ROW, pairs, rounded, layer.inputs, groups, top_k)
+            self._call(experts.linear_int8, rows, _SPREAD, rounded, starts, *weights, out, layer.count, layer.outputs)
         return out
 
     def probabilities(self, logits: Tensor, truncation: Truncation) -> Tensor:
@@ -174,9 +239,9 @@ class CpuBackend(Backend):
 
         return replay
 
-    def _output(self, rows: int, width: int) -> Tensor:
+    def _output(self, rows: int, width: int, dtype: DTypeLike = np.float32) -> Tensor:
         recording: Recording | None = getattr(self._local, "recording", None)
-        return recording.buffer(rows, width) if recording else activations(rows, width)
+        return recording.buffer(rows, width, dtype) if recording else activations(rows, width, dtype)
 
     def _call(self, kernel: Callable[..., None], rows: int, rows_per_part: int, *arguments: Argument) -> None:
         recording: Recording | None = getattr(self._local, "recording", None)
@@ -195,6 +260,11 @@ class CpuBackend(Backend):
                 np.lib.stride_tricks.as_strided(np.zeros(size, "f4"), (2, size), (0, 4))
             )
         return self._zeros[size]
+
+
+@cache
+def _no_sinks(heads: int) -> NDArray[np.float32]:
+    return np.full(heads, -np.inf, np.float32)
 
 
 def _cached_sizes(spec: AttentionSpec) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 import math
 
-from tokenloft_kernels.backend import Activation
+from tokenloft_kernels.backend import SWIGLU_LIMIT, SWIGLU_SLOPE, Activation
 from tokenloft_kernels.cpu.native import Share, native, portion
 from tokenloft_kernels.cpu.simd import (
     LANES,
@@ -18,6 +18,7 @@ from tokenloft_kernels.cpu.simd import (
 )
 
 _SILU, _GELU, _GELU_TANH = int(Activation.SILU), int(Activation.GELU), int(Activation.GELU_TANH)
+_CLAMPED_SWIGLU = int(Activation.CLAMPED_SWIGLU)
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves round(x) + 127, a float32 exponent, in the lowest bits
 _LN2_HIGH = 355 / 512  # few enough bits that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -47,22 +48,36 @@ def _normal_cdf(x: Vector) -> Vector:
 
 
 @native
+def _at_most(x: Vector, limit: float) -> Vector:
+    return where_less(limit, x, limit, x)
+
+
+@native
 def activate(share: Share, x: Pointer, out: Pointer, width: int, activation: int, gated: int) -> None:
     for row in portion(share, share.rows):
         source = x + row * x.stride
         for at in range(0, width, LANES):
             value = load(source + at, width - at, 0.0)
+            factor = load(source + width + at, width - at, 0.0) if gated else splat(1.0)
             if activation == _SILU:
                 value = value / (1.0 + exp(0.0 - value))
             elif activation == _GELU:
                 value = value * _normal_cdf(value)
             elif activation == _GELU_TANH:  # (1 + tanh(u)) / 2 is the sigmoid of 2u
                 value = value / (1.0 + exp(value * fma(value * value, 0.044715, 1.0) * -_TANH_SLOPE))
+            elif activation == _CLAMPED_SWIGLU:
+                value, factor = _at_most(value, SWIGLU_LIMIT), _at_most(0.0 - factor, SWIGLU_LIMIT)
+                value, factor = value / (1.0 + exp(value * -SWIGLU_SLOPE)), _at_most(0.0 - factor, SWIGLU_LIMIT) + 1.0
             else:
                 value = where_less(value, 0.0, 0.0, value)
-            if gated:
-                value = value * load(source + width + at, width - at, 0.0)
-            store(out + row * out.stride + at, value, width - at)
+            store(out + row * out.stride + at, value * factor, width - at)
+
+
+@native
+def scale(share: Share, x: Pointer, out: Pointer, width: int, factor: float) -> None:
+    for row in portion(share, share.rows):
+        for at in range(0, width, LANES):
+            store(out + row * out.stride + at, load(x + row * x.stride + at, width - at, 0.0) * factor, width - at)
 
 
 @native
@@ -99,10 +114,10 @@ def norm(
             for at in range(0, size, LANES):
                 deviation = load(source + at, size - at, mean) - mean
                 squares = fma(deviation, deviation, squares)
-            scale = 1.0 / math.sqrt(lane_sum(squares) / size + epsilon)
+            inverse = 1.0 / math.sqrt(lane_sum(squares) / size + epsilon)
             for at in range(0, size, LANES):
                 left = size - at
-                unit = (load(source + at, left, 0.0) - mean) * scale
+                unit = (load(source + at, left, 0.0) - mean) * inverse
                 store(target + at, fma(unit, load(weight + at, left, 0.0), load(bias + at, left, 0.0)), left)
 
 

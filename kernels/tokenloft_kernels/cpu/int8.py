@@ -48,10 +48,10 @@ class Int8Matrix(Matrix):
     def groups(self) -> int:
         return self.scales.shape[1]
 
-    @property
-    def rounded_width(self) -> int:
-        """The floats that a row of rounded activations takes."""
-        return self.groups * (_PAIRS + 1)
+
+def rounded_width(groups: int) -> int:
+    """The floats that a row of rounded activations takes."""
+    return groups * (_PAIRS + 1)
 
 
 def pack(weight: Int8Weight, bias: Tensor | None, memory: HugePages) -> Int8Matrix:

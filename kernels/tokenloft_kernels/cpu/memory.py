@@ -8,7 +8,7 @@ from collections import defaultdict
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 _CACHE_LINE, _HUGE_PAGE, _SHARED_MAPPING = 64, 2 << 20, 32 << 20
@@ -49,9 +49,9 @@ def _huge_mapping(size: int) -> NDArray[np.uint8]:
     return whole[-whole.ctypes.data % _HUGE_PAGE :]
 
 
-def activations(rows: int, width: int) -> Tensor:
+def activations(rows: int, width: int, dtype: DTypeLike = np.float32) -> Tensor:
     """Through NumPy, because torch.empty hands the GIL over and may wait milliseconds to get it back."""
-    return torch.from_numpy(np.empty((rows, width), np.float32))
+    return torch.from_numpy(np.empty((rows, width), dtype))
 
 
 class BufferPool:
@@ -63,10 +63,11 @@ class BufferPool:
     def __init__(self) -> None:
         self._free: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
 
-    def take(self, rows: int, width: int) -> Tensor:
+    def take(self, rows: int, width: int, dtype: DTypeLike = np.float32) -> Tensor:
+        """`dtype` has four bytes."""
         free = self._free[rows, width]
         # The padding keeps the rows of a tile out of each other's cache sets when the width is a power of two.
         buffer = free.pop() if free else untouched((rows, -(-width // 16) * 16 + 16), torch.float32)
-        lease = buffer.numpy()[:, :width]
+        lease = buffer.numpy().view(dtype)[:, :width]
         weakref.finalize(lease, free.append, buffer)
         return torch.from_numpy(lease)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from numpy.typing import DTypeLike
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -32,11 +33,11 @@ class Recording(TorchFunctionMode):
             )
         return function(*args, **kwargs or {})
 
-    def buffer(self, rows: int, width: int) -> Tensor:
+    def buffer(self, rows: int, width: int, dtype: DTypeLike) -> Tensor:
         """The back end's own allocations are meant to happen only once, so they are not checked."""
         self._checking = False
         try:
-            return self._pool.take(rows, width)
+            return self._pool.take(rows, width, dtype)
         finally:
             self._checking = True
 

@@ -22,7 +22,7 @@ _NO_WINDOW = 1 << 30
 
 
 @triton.jit
-def _find_tile(
+def find_tile(
     query_starts: tl.tensor, sequences: tl.tensor, tile: tl.tensor, group: tl.constexpr, tile_rows: tl.constexpr
 ) -> tl.tensor:
     """The tile's sequence and first row. Sequence s starts at tile (rows before it) // tile_rows + s."""
@@ -42,6 +42,8 @@ def _attend(
     query_starts: tl.tensor,
     context_lengths: tl.tensor,
     page_table: tl.tensor,
+    lookahead: tl.tensor,  # this and the next may be None
+    sinks: tl.tensor,
     out: tl.tensor,  # [tokens, heads, head_size], or when splitting [sequences, heads, splits, head_size]
     log_totals: tl.tensor,  # [sequences, heads, splits] when splitting, else None
     query_stride: tl.tensor,
@@ -54,13 +56,14 @@ def _attend(
     head_size: tl.constexpr,
     page_size: tl.constexpr,
     causal: tl.constexpr,
+    soft_cap: tl.constexpr,  # in the same units as `scale`, or None
     padded_size: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_keys: tl.constexpr,
 ) -> None:
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     if log_totals is None:
-        sequence, first_row = _find_tile(query_starts, sequences, tl.program_id(0), group, tile_rows)
+        sequence, first_row = find_tile(query_starts, sequences, tl.program_id(0), group, tile_rows)
     else:
         sequence, first_row = tl.program_id(0), 0
     first_token = tl.load(query_starts + sequence)
@@ -83,6 +86,10 @@ def _attend(
     end = length
     if causal:
         end = tl.minimum(length, length - count + (first_row + tile_rows - 1) // group + 1)
+    last_seen = positions
+    if lookahead is not None:
+        last_seen += tl.load(lookahead + tokens, rows < count * group, 0)
+        end = tl.minimum(length, tl.max(last_seen, 0) + 1)
     share = ((end - start - 1) // (splits * tile_keys) + 1) * tile_keys
     start += split * share
     end = tl.minimum(end, start + share)
@@ -90,6 +97,9 @@ def _attend(
     best = tl.full([tile_rows], -1e30, tl.float32)  # finite, so that a row that has seen no key yet stays a number
     total = tl.full([tile_rows], 0, tl.float32)
     mixed = tl.full([tile_rows, padded_size], 0, tl.float32)
+    if sinks is not None:  # a key that the first split has already seen, with a value of zeros
+        best = tl.where(split == 0, tl.load(sinks + heads) * 1.4426950408889634, best)
+        total += (split == 0).to(tl.float32)
     for first_key in range(start, end, tile_keys):
         places = first_key + tl.arange(0, tile_keys)
         pages = tl.load(page_table + sequence * table_stride + places // page_size, places < end, 0).to(tl.int64)
@@ -99,8 +109,11 @@ def _attend(
         visible = (places < end)[None, :]
         if causal:
             behind = positions[:, None] - places[None, :]
-            visible = visible & (behind >= 0) & (behind < window)
-        scores = tl.where(visible, scores * scale, float("-inf"))
+            visible = visible & (places[None, :] <= last_seen[:, None]) & (behind < window)
+        scores *= scale
+        if soft_cap is not None:  # tanh(u) is 1 - 2 / (e^2u + 1)
+            scores = soft_cap - 2 * soft_cap / (tl.exp(tl.minimum(scores * (2 / soft_cap), 80.0)) + 1)
+        scores = tl.where(visible, scores, float("-inf"))
 
         new_best = tl.maximum(best, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
@@ -161,6 +174,8 @@ def attend(
     group, padded_size = spec.heads // spec.kv_heads, max(16, triton.next_power_of_2(spec.head_size))
     tile = _FLOAT32_TILE if queries.dtype == torch.float32 else _PREFILL_TILES[max(128, padded_size * 2)]
     out = queries.new_empty(queries.shape)
+    lookahead = metadata.lookahead if metadata.looks_ahead else None
+    soft_cap = spec.soft_cap and spec.soft_cap * math.log2(math.e)
 
     def launch(grid: tuple[int, ...], target: Tensor, log_totals: Tensor | None, tile: _Tile) -> None:
         tensors = (
@@ -169,12 +184,14 @@ def attend(
             metadata.query_starts,
             metadata.context_lengths,
             metadata.page_table,
+            lookahead,
+            spec.sinks,
             target,
             log_totals,
         )
         window = spec.window if spec.window and spec.causal else _NO_WINDOW
         numbers = queries.stride(0), metadata.page_table.stride(0), sequences, window, spec.scale * math.log2(math.e)
-        shape = spec.kv_heads, group, spec.head_size, metadata.page_size, spec.causal, padded_size
+        shape = spec.kv_heads, group, spec.head_size, metadata.page_size, spec.causal, soft_cap, padded_size
         _attend[grid](*tensors, *numbers, *shape, tile.rows, tile.keys, num_warps=tile.warps, num_stages=3)
 
     if not metadata.decoding:

@@ -10,13 +10,15 @@ from tokenloft_kernels.backend import (
     Activation,
     AttentionSpec,
     BackendError,
+    Experts,
     Forward,
     KVCache,
     LoraSlots,
     NormSpec,
     Rotary,
+    Routing,
 )
-from tokenloft_kernels.gpu import attention, lora, rows
+from tokenloft_kernels.gpu import attention, experts, lora, rows
 from tokenloft_kernels.gpu.graphs import DecodeGraphs
 from tokenloft_kernels.metadata import AttentionMetadata
 from tokenloft_kernels.reference import ReferenceBackend
@@ -81,6 +83,13 @@ class TritonBackend(ReferenceBackend):
         qkv, width = self._input(qkv, (spec.heads + 2 * spec.kv_heads) * spec.head_size), spec.heads * spec.head_size
         rows.store(qkv[:, width:], metadata.slot_mapping, cache)
         return self._attend_to_cache(qkv[:, :width], cache, spec, metadata)
+
+    def mix_experts(
+        self, x: Tensor, routing: Routing, up: Experts, down: Experts, gate: Activation | Forward
+    ) -> Tensor:
+        pairs = experts.sort_pairs(routing, up.count)
+        gated = self._gate(experts.grouped_linear(self._input(x, up.inputs), up, pairs), gate)
+        return self._combine(experts.grouped_linear(self._input(gated, down.inputs), down, pairs), routing)
 
     def capture(self, forward: Forward, width: int, metadata: AttentionMetadata) -> Forward:
         return DecodeGraphs(forward, width, metadata, self.device, self.dtype) if self.graphs else forward

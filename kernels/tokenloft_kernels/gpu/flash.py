@@ -34,6 +34,8 @@ class FlashBackend(TritonBackend):
     def _attend_to_cache(
         self, queries: Tensor, cache: KVCache, spec: AttentionSpec, metadata: AttentionMetadata
     ) -> Tensor:
+        if spec.soft_cap or spec.sinks is not None or metadata.looks_ahead:  # not every FlashAttention has these
+            return super()._attend_to_cache(queries, cache, spec, metadata)
         sequences = len(queries) if metadata.decoding else metadata.sequences  # padding counts
         queries, table = queries.unflatten(1, (spec.heads, spec.head_size)), metadata.page_table[:sequences]
         lengths = metadata.context_lengths[:sequences]

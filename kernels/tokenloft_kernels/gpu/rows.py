@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloft_kernels.backend import Activation, KVCache, NormSpec, Rotary
+from tokenloft_kernels.backend import SWIGLU_LIMIT, SWIGLU_SLOPE, Activation, KVCache, NormSpec, Rotary
 
 _ACTIVATED_AT_ONCE = 1024
+_SLOPE, _LIMIT = tl.constexpr(SWIGLU_SLOPE), tl.constexpr(SWIGLU_LIMIT)
 
 
 @triton.jit
@@ -87,11 +88,17 @@ def _activate(
         values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
     elif activation == "GELU_TANH":  # (1 + tanh(u)) / 2 is the sigmoid of 2u
         values /= 1 + tl.exp(-1.5957691216057308 * (values + 0.044715 * values * values * values))
+    elif activation == "CLAMPED_SWIGLU":
+        values = tl.where(values > _LIMIT, _LIMIT, values)
+        values /= 1 + tl.exp(-values * _SLOPE)
     else:
         tl.static_assert(activation == "RELU")
         values = tl.where(values < 0, 0, values)
     if gated:
-        values *= tl.load(x + row * x_stride + width + columns, columns < width, 0).to(tl.float32)
+        up = tl.load(x + row * x_stride + width + columns, columns < width, 0).to(tl.float32)
+        if activation == "CLAMPED_SWIGLU":
+            up = tl.where(up > _LIMIT, _LIMIT, tl.where(up < -_LIMIT, -_LIMIT, up)) + 1
+        values *= up
     tl.store(out + row * width + columns, values, columns < width)
 
 

@@ -1,0 +1,57 @@
+"""A checkpoint's small files: config.json and generation_config.json."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+from tokenloft_engine.errors import ModelError
+
+_SAMPLING = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "typical_p", "repetition_penalty")}
+_UNBOUNDED_CONTEXT = 131_072  # for a model that has no positions, such as Mamba
+
+
+class ModelSettings:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.raw = folder, read_json(folder / "config.json")
+        generation = folder / "generation_config.json"
+        self._generation = read_json(generation) if generation.is_file() else {}
+        self.architectures: list[str] = self.raw.get("architectures") or []
+        if not self.architectures:
+            raise ModelError(f"{folder / 'config.json'} names no architecture.")
+        self.is_known_type = self.raw.get("model_type") in CONFIG_MAPPING  # a plugin's may not be
+        config_class = CONFIG_MAPPING[self.raw["model_type"]] if self.is_known_type else PreTrainedConfig
+        try:
+            self.config: Any = config_class.from_pretrained(folder)
+        except Exception as error:  # each config class validates its fields in its own way
+            raise ModelError(f"{folder / 'config.json'} is not valid: {error}") from None
+
+    @property
+    def eos_ids(self) -> list[int]:
+        stated = (each.get("eos_token_id") for each in (self.raw, self.raw.get("text_config") or {}, self._generation))
+        return [token for ids in stated for token in (ids if isinstance(ids, list) else [ids]) if token is not None]
+
+    @property
+    def generation_defaults(self) -> dict[str, Any]:
+        """What the model's makers advise, by the names of SamplingParams."""
+        names = _SAMPLING | {"max_new_tokens": "max_tokens"}
+        defaults = {
+            ours: self._generation[name] for name, ours in names.items() if self._generation.get(name) is not None
+        }
+        return defaults | ({"temperature": 0.0} if self._generation.get("do_sample") is False else {})
+
+    @property
+    def stated_context(self) -> int:
+        length = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return length if isinstance(length, int) and length > 0 else _UNBOUNDED_CONTEXT
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        settings = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read {path}: {error}") from None
+    if not isinstance(settings, dict):
+        raise ModelError(f"{path} is not a JSON object.")
+    return settings

@@ -1,0 +1,67 @@
+"""From a checkpoint to a bridged model that has passed its self-check."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from tokenloft_engine.config import EngineConfig
+from tokenloft_engine.models.bridge import attention, selfcheck
+from tokenloft_engine.models.bridge.decoder import BridgedDecoder
+from tokenloft_engine.models.bridge.encoder import BridgedEncoder, rows_of, token_types
+from tokenloft_engine.models.bridge.survey import survey
+from tokenloft_engine.models.rotary import long_rope_from
+from tokenloft_engine.text.tokenizer import Tokenizer
+from tokenloft_kernels import AttentionSpec, Backend
+
+logger = logging.getLogger(__name__)
+
+ChooseBackend = Callable[[Sequence[AttentionSpec]], Backend]
+
+# Real words, since on random tokens a trained model magnifies rounding errors far more than it does in use.
+_TEXT = (
+    "The old keeper climbed the stairs of the lighthouse each evening, and counted every ship that came into the bay. "
+)
+
+
+def build_decoder(
+    model: Any, tokenizer: Tokenizer, max_length: int, choose_backend: ChooseBackend, config: EngineConfig
+) -> BridgedDecoder:
+    ids, cache = _check_tokens(tokenizer), DynamicCache(config=model.config)
+    found = survey(model, torch.tensor([ids]), cache)
+    # transformers picks LongRoPE's factors by the highest position in a pass, which here is another request's.
+    longest = min(max_length, long_rope_from(model.config.get_text_config()) or max_length)
+    layers = attention.take_over(model, found.ran, longest)
+    if layers.max_length < max_length:
+        logger.warning(
+            "The context is cut to %d tokens: chunked attention or LongRoPE begins there.", layers.max_length
+        )
+    decoder = BridgedDecoder(model, found, cache, layers, choose_backend(layers.specs))
+    selfcheck.check(decoder, ids, found.output.logits[0], _tolerance(decoder.backend, config))
+    return decoder
+
+
+def build_encoder(
+    model: Any, tokenizer: Tokenizer, max_length: int, backend: Backend, config: EngineConfig, separator: int | None
+) -> BridgedEncoder:
+    ids = torch.tensor([_check_tokens(tokenizer)])
+    found = survey(model, ids, **token_types(ids, separator))
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if getattr(table, "padding_idx", None) is not None:  # RoBERTa's and MPNet's positions start after that row
+        max_length = min(max_length, table.num_embeddings - table.padding_idx - 1)  # type: ignore[union-attr]
+    encoder = BridgedEncoder(model, found, backend, max_length, separator)
+    selfcheck.check(encoder, ids[0].tolist(), rows_of(found.output, selfcheck.TOKENS)[0], _tolerance(backend, config))
+    return encoder
+
+
+def _check_tokens(tokenizer: Tokenizer) -> list[int]:
+    return tokenizer.encode(_TEXT * 2)[: selfcheck.TOKENS]
+
+
+def _tolerance(backend: Backend, config: EngineConfig) -> float:
+    """A few times what rounding causes. An architecture that the bridge gets wrong is off by far more."""
+    if config.quantization or backend.dtype != torch.float32 or config.dtype not in ("auto", "float32", "float"):
+        return 0.15
+    return 0.02 if config.dtype == "auto" else 0.002  # `auto` keeps the cache in float16

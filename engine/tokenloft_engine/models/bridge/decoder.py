@@ -1,0 +1,105 @@
+"""A language model of transformers as a Model. A step's packed tokens go through it as one sequence."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tokenloft_engine.errors import ModelError
+from tokenloft_engine.models.batch import ForwardBatch
+from tokenloft_engine.models.bridge.attention import AttentionLayers, PagedAttention, on_device
+from tokenloft_engine.models.bridge.recurrent import Recurrence
+from tokenloft_engine.models.bridge.step import BridgeStep, current_step, running
+from tokenloft_engine.models.bridge.survey import Survey
+from tokenloft_engine.models.bridge.weights import Packer
+from tokenloft_engine.models.protocol import CacheSpec, Pass
+from tokenloft_kernels import AttentionMetadata, Backend
+from tokenloft_kernels.transfer import upload
+
+
+class BridgedDecoder:
+    generates = causal = True
+    long_from = None
+
+    def __init__(self, model: Any, survey: Survey, cache: Any, attention: AttentionLayers, backend: Backend) -> None:
+        """`cache` is the one that the survey filled."""
+        if survey.body is None:
+            raise ModelError("its layers cannot be told apart from its head")
+        self.backend, self.max_length, self.pretrained = backend, attention.max_length, model
+        self.vocab_size: int = survey.output.logits.shape[-1]
+        self.embedding_size: int = survey.body_output.last_hidden_state.shape[-1]
+        self._attention = on_device(attention.specs, backend.device)
+        self.cache_specs: Sequence[CacheSpec] = [*self._attention]
+        for module, layer in survey.recurrent.items():
+            module.forward = recurrence = Recurrence(module, cache, layer, len(self.cache_specs), backend.dtype)
+            self.cache_specs = [*self.cache_specs, recurrence.spec]
+        (packer := Packer(backend, survey)).convert(model)
+        self._layers, self._body = packer.layers, survey.body.forward
+        survey.body.forward = partial(self._body_or_given, type(survey.body_output))
+        text_config = type(model.config.get_text_config())
+        language_model = next(
+            (each for each in survey.body.modules() if type(getattr(each, "config", None)) is text_config), survey.body
+        )
+        language_model.register_forward_pre_hook(_before_text, with_kwargs=True)
+
+    def prepare(self, batch: ForwardBatch) -> Pass:
+        return Pass(batch, partial(self._forward, batch))
+
+    def compute_logits(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
+        """Through the model's own `forward`, which knows how its logits are scaled or capped."""
+        with running(BridgeStep(batch, hidden=hidden)):
+            logits: Tensor = self.pretrained(
+                input_ids=batch.metadata.token_ids[None, : len(hidden)], return_dict=True
+            ).logits
+        return logits[0]
+
+    def modules(self) -> Iterator[nn.Module]:
+        return self._layers.modules()
+
+    def _forward(self, batch: ForwardBatch) -> Tensor:
+        metadata = batch.metadata
+        step = BridgeStep(batch, PagedAttention(self.backend, self._attention, batch))
+        if any(span.features for span in metadata.spans):
+            step.before_text = partial(_insert_features, metadata)
+        with running(step):
+            ids = metadata.token_ids[None, : metadata.tokens].long()
+            output = self._body(input_ids=ids, position_ids=_positions(metadata), use_cache=False, return_dict=True)
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def _body_or_given(self, output_type: type, *args: Any, **options: Any) -> Any:
+        hidden = current_step().hidden
+        return self._body(*args, **options) if hidden is None else output_type(last_hidden_state=hidden[None])
+
+
+def _before_text(module: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+    if change := current_step().before_text:
+        change(options)
+
+
+def _positions(metadata: AttentionMetadata) -> Tensor:
+    """[1, tokens], or [axes, 1, tokens] if any sequence has positions on several axes."""
+    positions, row = metadata.positions[None, : metadata.tokens].long(), 0
+    for span in metadata.spans:
+        if (own := span.axis_positions) is not None:
+            positions = positions if positions.ndim == 3 else positions.repeat(len(own), 1, 1)
+            positions[:, 0, row : row + own.shape[1]] = upload(own, positions.device)
+        row += len(span.token_ids)
+    return positions
+
+
+def _insert_features(metadata: AttentionMetadata, options: dict[str, Any]) -> None:
+    """An image's first features replace its tokens' embeddings. Qwen3-VL adds further ones after its first layers."""
+    embeddings, row, parts = options["inputs_embeds"], 0, []
+    is_image = torch.zeros(metadata.tokens, dtype=torch.bool)
+    for span in metadata.spans:
+        for first, own in span.features:
+            is_image[row + first - span.start :][: len(own)] = True
+            parts.append(own)
+        row += len(span.token_ids)
+    is_image, features = upload(is_image[None], embeddings.device), torch.cat(parts).to(embeddings)
+    options["inputs_embeds"] = embeddings.masked_scatter(is_image[..., None], features[:, 0])
+    if features.shape[1] > 1:
+        options |= {"visual_pos_masks": is_image, "deepstack_visual_embeds": list(features[:, 1:].unbind(1))}

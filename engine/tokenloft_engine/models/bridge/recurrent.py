@@ -1,0 +1,91 @@
+"""Gives each sequence its own state in the modules that keep one: short convolutions, Mamba and gated delta nets.
+
+Such a module sees one sequence at a time, or all the decoding ones as a batch, with a cache of transformers that holds
+copies of their states. What it leaves there goes to the slots that the step writes.
+"""
+
+import inspect
+from copy import copy
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import LinearAttentionLayer
+
+from tokenloft_engine.errors import ModelError
+from tokenloft_engine.models.bridge.step import current_step, running
+from tokenloft_engine.models.bridge.survey import cache_argument
+from tokenloft_engine.models.protocol import StateSpec
+from tokenloft_kernels import Span
+from tokenloft_kernels.transfer import upload
+
+_KINDS = "conv_states", "recurrent_states"
+
+
+class Recurrence:
+    """Takes the place of one module's `forward`. `cache` is the one that the survey filled."""
+
+    def __init__(self, module: Any, cache: Any, layer: int, index: int, dtype: torch.dtype) -> None:
+        """`layer` is its number in that cache, and `index` its place among the model's `cache_specs`."""
+        self._forward, self._argument, self._layer, self._index = (
+            module.forward,
+            str(cache_argument(module)),
+            layer,
+            index,
+        )
+        self._input = next(iter(inspect.signature(module.forward).parameters))
+        self._cache, filled = copy(cache), cache.layers[layer]
+        self._cache.layers, self._count = [None] * len(cache.layers), filled.number_of_states
+        states = {(kind, at): each for kind in _KINDS for at, each in getattr(filled, kind).items() if each is not None}
+        self._places = list(states)
+        # A convolution's state is its last inputs. A recurrent one is summed into at every token, and needs float32.
+        self.spec = StateSpec(
+            tuple(
+                (tuple(each.shape[1:]), dtype if kind == "conv_states" else torch.float32)
+                for (kind, _), each in states.items()
+            )
+        )
+
+    def __call__(self, *args: Any, **options: Any) -> Tensor:
+        step, x = current_step(), (args[0] if args else options[self._input])[0]  # [tokens, width]
+        assert step.batch
+        batch, out, row = step.batch, torch.empty_like(x), 0
+        decoding: dict[int, Span] = {}
+        groups: list[tuple[Tensor | slice, list[Span]]] = []
+        for span in batch.metadata.spans:
+            if len(span.token_ids) == 1 and span.state is not None:
+                decoding[row] = span
+            else:
+                groups.append((slice(row, row + len(span.token_ids)), [span]))
+            row += len(span.token_ids)
+        if decoding:
+            groups.append((upload(torch.tensor(list(decoding)), x.device), list(decoding.values())))
+        stored = batch.caches[self._index]
+        assert isinstance(stored, list)
+        for rows, spans in groups:
+            with running(replace(step, batch=batch.of_rows(rows), attend=_refuse_attention)):
+                out[rows] = self._run(x[rows].view(len(spans), -1, x.shape[1]), spans, stored).flatten(0, 1)
+        return out[None]
+
+    def _run(self, x: Tensor, spans: list[Span], stored: list[Tensor]) -> Tensor:
+        cache, layer = self._cache, LinearAttentionLayer(self._count)
+        if spans[0].state is not None:
+            slots = upload(torch.tensor([span.state for span in spans]), x.device)
+            for (kind, at), states in zip(self._places, stored, strict=True):
+                own = states[slots]
+                layer.lazy_initialization(**{kind: own}, state_idx=at)  # type: ignore[arg-type]
+                getattr(layer, kind)[at], layer.has_previous_state[at] = own, True
+        cache.layers[self._layer] = layer
+        out = self._forward(x, **{self._argument: cache})
+        cache.layers[self._layer] = None
+        if not isinstance(out, Tensor):
+            raise ModelError("its recurrent layers return more than hidden states")
+        slots = upload(torch.tensor([span.next_state for span in spans]), x.device)
+        for (kind, at), states in zip(self._places, stored, strict=True):
+            states[slots] = getattr(layer, kind)[at].to(states.dtype)
+        return out
+
+
+def _refuse_attention(*args: Any, **options: Any) -> Tensor:
+    raise ModelError("one of its modules has both attention and a recurrent state")

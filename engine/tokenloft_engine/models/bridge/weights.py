@@ -1,0 +1,126 @@
+"""Moves a model's matrices into the back end's layout, and makes its modules multiply with the back end's kernels."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from tokenloft_engine.models.bridge.step import current_step
+from tokenloft_engine.models.layers import Head, Linear, TokenEmbedding
+from tokenloft_kernels import Backend, Matrix, Routing
+
+if TYPE_CHECKING:
+    from tokenloft_engine.models.bridge.survey import Survey
+
+_EXPERT_MATRICES = ("gate_up_proj", "up_proj", "down_proj")
+
+
+def holds_matrix(module: nn.Module, name: str, parameter: Tensor) -> bool:
+    if isinstance(module, nn.Linear | nn.Embedding | Conv1D):
+        return name == "weight"
+    return name in _EXPERT_MATRICES and parameter.ndim == 3
+
+
+class Packer:
+    """`layers` collects our modules, which are what adapters change."""
+
+    def __init__(self, backend: Backend, survey: "Survey") -> None:
+        self._backend, self._survey = backend, survey
+        self._shared: dict[nn.Parameter, Matrix] = {}
+        self.layers = nn.ModuleList()
+
+    def convert(self, model: Any) -> None:
+        backend, survey = self._backend, self._survey
+        self._tokens, self._head = model.get_input_embeddings(), model.get_output_embeddings()
+        for name, module in model.named_modules():
+            if module in survey.ran and module not in survey.borrowed and (forward := self._forward_for(name, module)):
+                module.forward = forward
+                for part, parameter in list(module.named_parameters(recurse=False)):
+                    if holds_matrix(module, part, parameter):
+                        setattr(module, part, self._placeholder(parameter))
+        self._shared.clear()
+        for parameter in model.parameters():
+            parameter.data = parameter.to(backend.device, backend.dtype if parameter.is_floating_point() else None)
+        model.to(backend.device)  # its buffers, which stay float32 as transformers keeps them
+
+    def _placeholder(self, matrix: Tensor) -> nn.Parameter:
+        """Has the shape, type and device that code asks a weight for, takes no memory, and gives NaN if it is used."""
+        nan = torch.full((), torch.nan, dtype=self._backend.dtype, device=self._backend.device)
+        return nn.Parameter(nan.expand(matrix.shape), requires_grad=False)
+
+    def _forward_for(self, name: str, module: Any) -> Callable[..., Tensor] | None:
+        if type(module).forward in (nn.Linear.forward, Conv1D.forward):
+            return self._linear(name, module)
+        if isinstance(module, nn.Embedding) and (scale := _embedding_scale(module)):
+            return self._embedding(name, module, scale)
+        if hasattr(module, "is_concatenated") and not getattr(module, "has_post_expert_norm", False):
+            return self._experts(module)  # transformers gives that attribute to the modules of its experts interface
+        return None
+
+    def _linear(self, name: str, module: Any) -> Callable[[Tensor], Tensor]:
+        backend, weight = self._backend, module.weight.T if isinstance(module, Conv1D) else module.weight
+        matrix = self._shared.get(module.weight) if module.bias is None else None
+        linear = Linear(backend, matrix or backend.pack(weight.detach(), module.bias), {name: len(weight)})
+        if module is self._head:
+            self.layers.append(head := Head(name, linear))
+            return partial(_by_rows, lambda rows: head(rows, current_step().batch), backend.dtype)
+        if module not in self._survey.by_token:  # its rows are not the step's tokens, so they have no adapter slots
+            return partial(_by_rows, partial(linear.forward, slots=None), backend.dtype)
+        self.layers.append(linear)
+
+        def product(rows: Tensor) -> Tensor:
+            batch = current_step().batch
+            return linear.forward(rows, batch.slots if batch else None)
+
+        return partial(_by_rows, product, backend.dtype)
+
+    def _embedding(self, name: str, module: Any, scale: float) -> Callable[[Tensor], Tensor]:
+        backend = self._backend
+        table = self._shared[module.weight] = self._shared.get(module.weight) or backend.pack(module.weight.detach())
+        tokens = TokenEmbedding(backend, name, table, scale) if module is self._tokens else None
+        if tokens:
+            self.layers.append(tokens)
+
+        def look_up(ids: Tensor) -> Tensor:
+            batch, flat = current_step().batch, ids.flatten().int()
+            if flat.is_cpu and len(flat) and not 0 <= int(flat.min()) <= int(flat.max()) < table.outputs:
+                raise IndexError(f"{name} has {table.outputs} rows.")  # the kernels trust their indices
+            rows = backend.lookup(table, flat, len(flat))
+            rows = rows if scale == 1 else rows * scale
+            if tokens and batch and len(flat) == batch.metadata.tokens:
+                tokens.adapt(rows, batch)
+            return rows.view(*ids.shape, -1)
+
+        return look_up
+
+    def _experts(self, module: Any) -> Callable[..., Tensor]:
+        backend, gate = self._backend, module._apply_gate if module.has_gate else module.act_fn
+        up, down = (
+            backend.pack_experts(
+                (weight.T if module.is_transposed else weight for weight in getattr(module, name).detach()),
+                getattr(module, f"{name}_bias") if module.has_bias else None,
+            )
+            for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+        )
+
+        def mix(*args: Tensor, **named: Tensor) -> Tensor:
+            x, experts, weights = *args, *named.values()
+            routing = Routing(experts.int().contiguous(), weights.float().contiguous())
+            return backend.mix_experts(x.to(backend.dtype), routing, up, down, gate).to(x.dtype)
+
+        return mix
+
+
+def _by_rows(product: Callable[[Tensor], Tensor], dtype: torch.dtype, x: Tensor) -> Tensor:
+    out = product(x.reshape(-1, x.shape[-1]).to(dtype))
+    return out.view(*x.shape[:-1], out.shape[1]).to(x.dtype)
+
+
+def _embedding_scale(module: Any) -> float | None:
+    """What a table's rows are multiplied by, or None if it does more than look them up and scale them."""
+    if type(module).forward is nn.Embedding.forward:
+        return 1.0
+    return float(module.embed_scale) if type(module).__name__.endswith("ScaledWordEmbedding") else None

@@ -1,0 +1,69 @@
+"""Which code will run a checkpoint: a family of ours, or the bridge to transformers. Its config alone decides."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from tokenloft_engine.checkpoints.settings import ModelSettings
+from tokenloft_engine.errors import ModelError, OutOfRoomError
+from tokenloft_engine.models.bridge.reading import Task, choose_class
+from tokenloft_engine.models.registry import ModelRegistry
+from tokenloft_engine.models.transformer import Transformer
+
+
+class Native(NamedTuple):
+    family: type[Transformer]
+    generates: bool
+
+
+class Bridged(NamedTuple):
+    model_class: Any
+    task: Task
+
+
+def choose(settings: ModelSettings, model_impl: str) -> Native | Bridged:
+    native, architecture = find_family(settings.architectures), settings.architectures[0]
+    if native and model_impl != "transformers":
+        try:
+            native.family.describe(settings.config, 1)
+            return native
+        except ModelError:  # an option that the family lacks, and the bridge may have
+            if model_impl == "native" or not settings.is_known_type:
+                raise
+    known = f"Known: {', '.join(ModelRegistry.architectures())}"
+    if model_impl == "native":
+        raise ModelError(f"Unknown architecture {architecture!r} for model_impl 'native'. {known}.")
+    if not settings.is_known_type:
+        remote = " Code that comes with a checkpoint is never run." if "auto_map" in settings.raw else ""
+        types = f"and the model types of transformers {transformers.__version__}, which lacks {settings.raw.get('model_type')!r}"
+        raise ModelError(f"Unknown architecture {architecture!r}. {known}, {types}.{remote}")
+    with refusing(architecture):
+        return Bridged(*choose_class(settings.config, embeds=(settings.folder / "modules.json").is_file()))
+
+
+def find_family(architectures: list[str]) -> Native | None:
+    """A decoder that was saved without its head only makes embeddings."""
+    known = ModelRegistry.architectures()
+    for architecture in architectures:
+        if architecture in known:
+            return Native(ModelRegistry.resolve(architecture), True)
+        family = architecture.removesuffix("Model").removesuffix("ForMaskedLM").removesuffix("Text")
+        for whole in f"{family}ForCausalLM", f"{family}LMHeadModel", f"{family}Model":
+            if family != architecture and whole in known:
+                return Native(ModelRegistry.resolve(whole), False)
+    return None
+
+
+@contextmanager
+def refusing(architecture: str) -> Iterator[None]:
+    """Code of transformers can fail in any way on what the bridge gives it. That is a refusal, with its cause."""
+    try:
+        yield
+    except (OutOfRoomError, torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:
+        cause = str(error) if isinstance(error, ModelError) else f"its code failed ({type(error).__name__}: {error})"
+        raise ModelError(f"{architecture} cannot be served through transformers: {cause.rstrip('.')[:500]}.") from error
