@@ -97,7 +97,11 @@ def save_model(folder, family, seed=0, **saving):
 def reference(source, encoder=False):
     from transformers import AutoModel, AutoModelForCausalLM
 
-    return (AutoModel if encoder else AutoModelForCausalLM).from_pretrained(source, dtype=torch.float32).eval()
+    return (
+        (AutoModel if encoder else AutoModelForCausalLM)
+        .from_pretrained(source, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager")
+        .eval()
+    )
 
 
 @torch.no_grad()

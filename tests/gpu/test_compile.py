@@ -24,6 +24,16 @@ def test_every_kernel_compiles_for_ampere_and_hopper_within_shared_memory(tmp_pa
     for output in outputs:
         binaries = [json.loads(line) for line in output.splitlines()]
         counts = Counter(binary["kernel"] for binary in binaries)
-        assert counts.keys() == {"_attend", "_merge", "_store", "_norm", "_rotate", "_activate", "_shrink", "_expand"}
-        assert counts["_attend"] == 8  # prefill and decode, at four head sizes
+        assert counts.keys() == {
+            "_attend",
+            "_merge",
+            "_store",
+            "_norm",
+            "_rotate",
+            "_activate",
+            "_shrink",
+            "_expand",
+            "_grouped_linear",
+        }
+        assert counts["_attend"] == 10  # prefill and decode, at four head sizes and with all the variants
         assert all(binary["bytes"] and binary["shared"] <= SHARED_MEMORY for binary in binaries), binaries

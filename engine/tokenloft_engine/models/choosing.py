@@ -38,7 +38,7 @@ def choose(settings: ModelSettings, model_impl: str) -> Native | Bridged:
         raise ModelError(f"Unknown architecture {architecture!r} for model_impl 'native'. {known}.")
     if not settings.is_known_type:
         remote = " Code that comes with a checkpoint is never run." if "auto_map" in settings.raw else ""
-        types = f"and the model types of transformers {transformers.__version__}, which lacks {settings.raw.get('model_type')!r}"
+        types = f"and those of transformers {transformers.__version__}, which has no such model_type"
         raise ModelError(f"Unknown architecture {architecture!r}. {known}, {types}.{remote}")
     with refusing(architecture):
         return Bridged(*choose_class(settings.config, embeds=(settings.folder / "modules.json").is_file()))

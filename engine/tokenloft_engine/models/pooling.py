@@ -56,7 +56,7 @@ class Pooling:
         modules = dict(listed)
         if unknown := modules.keys() - {"Transformer", "Pooling", "Dense", "Normalize"}:
             raise ModelError(f"The sentence-transformers module {', '.join(sorted(unknown))} is not supported.")
-        order = [kind for kind, _ in listed]
+        order = [kind for kind, _ in listed if kind != "Transformer"]
         if order != [
             "Transformer",
             "Pooling",

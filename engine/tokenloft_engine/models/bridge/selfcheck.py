@@ -1,4 +1,4 @@
-"""Compares a bridged model with transformers' own forward pass, so that an untested architecture is never served wrong."""
+"""Compares a bridged model with transformers' own forward pass, so that no architecture is served wrong."""
 
 import torch
 from torch import Tensor

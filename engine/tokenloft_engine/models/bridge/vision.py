@@ -53,7 +53,7 @@ class _ReachedTextError(Exception):
 
 
 class Vision:
-    """Any thread may use it. A processed image holds only its file's bytes, and its pixels are made again to encode it."""
+    """Any thread may use it. A processed image holds only its file, from which its pixels are made when needed."""
 
     def __init__(self, model: BridgedDecoder, processor: Any) -> None:
         self._model, self._backend, self._processor = model.pretrained, model.backend, processor
