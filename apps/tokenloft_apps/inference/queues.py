@@ -27,7 +27,7 @@ class Queue:
     """The totals of one project's tickets."""
 
     def __init__(self) -> None:
-        self.requests = self.sequences = self.bytes = 0
+        self.requests = self.sequences = self.bytes = self.upload_bytes = 0
 
     @cached_property
     def thread_turns(self) -> asyncio.Semaphore:
@@ -67,7 +67,7 @@ class Ticket:
 
     def __init__(self, queues: Queues, name: str, queue: Queue) -> None:
         self.queue, self._queues, self._name = queue, queues, name
-        self.bytes = self._sequences = 0
+        self.bytes = self._sequences = self._upload_bytes = 0
 
     def __enter__(self) -> Self:
         return self
@@ -75,6 +75,7 @@ class Ticket:
     def __exit__(self, *exception: object) -> None:
         self.release(self.bytes)
         self.queue.sequences -= self._sequences
+        self.queue.upload_bytes -= self._upload_bytes
         self.queue.requests -= 1
         if not self.queue.requests:
             del self._queues.by_name[self._name]
@@ -84,6 +85,14 @@ class Ticket:
             raise _full(f"it may have {MAX_SEQUENCES} prompts and choices open at a time")
         self.queue.sequences += count
         self._sequences += count
+
+    def add_upload(self, size: int) -> None:
+        """For a body that goes to a temporary file."""
+        limit, of_others = settings.UPLOAD_BYTES_PER_PROJECT, self.queue.upload_bytes - self._upload_bytes
+        if size and of_others and self.queue.upload_bytes + size > limit:
+            raise _full(f"it may be uploading {_mebibytes(limit)} at a time")
+        self.queue.upload_bytes += size
+        self._upload_bytes += size
 
     def require_possible(self, size: int, remedy: str) -> None:
         """Refuses a request that could not take `size` more bytes even on an idle server."""

@@ -4,6 +4,7 @@ A key that was found is trusted for half a second, so another process's change a
 own changes empty the cache. A miss is never cached, so a new key works everywhere at once.
 """
 
+import asyncio
 import hashlib
 import logging
 import time
@@ -38,7 +39,15 @@ class _Cached(NamedTuple):
     fresh_until: float
 
 
+class _Lookup(NamedTuple):
+    """One that is under way. The requests of a burst wait for it, instead of each taking a trip to the database."""
+
+    task: asyncio.Task[Caller]
+    fresh_until: float
+
+
 _cache: dict[str, _Cached] = {}
+_lookups: dict[str, _Lookup] = {}
 flag_key_ids: dict[str, str] = {}  # by digest. Only in memory, so no other process accepts these keys.
 
 
@@ -49,8 +58,8 @@ def digest_of(value: bytes) -> str:
 
 def forget_callers() -> None:
     # A new dict, not clear(): a lookup that read the old state is about to store it in the old one.
-    global _cache
-    _cache = {}
+    global _cache, _lookups
+    _cache, _lookups = {}, {}
 
 
 async def authenticate(headers: Iterable[tuple[bytes, bytes]], scope: str | None) -> Caller:
@@ -65,7 +74,7 @@ async def identify(headers: Iterable[tuple[bytes, bytes]]) -> Caller:
     by_name = dict(headers)
     digest = presented_digest(by_name.get(b"authorization", b""), by_name.get(b"x-api-key", b""))
     try:
-        return _fresh(digest) or await database.read(look_up, digest)
+        return _fresh(digest) or await asyncio.shield(_shared_lookup(digest))
     except Error as error:
         logger.error("Cannot check a key, because the database failed: %s", error)
         raise database.unavailable() from error
@@ -80,7 +89,7 @@ def presented_digest(authorization: bytes, x_api_key: bytes) -> str:
 
 
 def look_up(digest: str) -> Caller:
-    if caller := _fresh(digest):  # in a burst, the first lookup serves those queued behind it
+    if caller := _fresh(digest):
         return caller
     cache, asked_at, now = _cache, time.monotonic(), timezone.now()
     if digest in flag_key_ids:
@@ -122,6 +131,21 @@ def caller_of(key: ApiKey) -> Caller:
         allow_lists=tuple(map(frozenset, allow_lists)),
         deny_list=frozenset(project.model_ids if denies else ()),
     )
+
+
+def _shared_lookup(digest: str) -> asyncio.Task[Caller]:
+    lookups, now, loop = _lookups, time.monotonic(), asyncio.get_running_loop()
+    if (running := lookups.get(digest)) and now < running.fresh_until and running.task.get_loop() is loop:
+        return running.task
+
+    def forget(task: asyncio.Task[Caller]) -> None:
+        lookups.pop(digest, None)
+        if not task.cancelled():
+            task.exception()  # or asyncio would log it, when all who waited for it have hung up
+
+    lookups[digest] = started = _Lookup(loop.create_task(database.read(look_up, digest)), now + FRESH_SECONDS)
+    started.task.add_done_callback(forget)
+    return started.task
 
 
 def _fresh(digest: str) -> Caller | None:

@@ -13,6 +13,7 @@ from tokenloft.asgi.cors import Cors, CorsPolicy  # noqa: E402
 from tokenloft.asgi.edge import JsonErrors, RequestIds, TidyPaths  # noqa: E402
 from tokenloft.asgi.observed import Observed  # noqa: E402
 from tokenloft.asgi.router import Router  # noqa: E402
+from tokenloft.asgi.tracing import with_tracing  # noqa: E402
 from tokenloft.discovery import app_modules  # noqa: E402
 from tokenloft.messages import Application  # noqa: E402
 
@@ -24,7 +25,8 @@ def build_application(cors: CorsPolicy) -> Application:
     modules = app_modules("routing")
     routes = [route for module in modules for route in module.routes]
     router = Router(routes, [socket for module in modules for socket in getattr(module, "sockets", ())])
-    return RequestIds(Observed(Cors(JsonErrors(TidyPaths(BodyLimits(router, router.is_inference))), cors)))
+    guarded = JsonErrors(TidyPaths(BodyLimits(router, router.is_inference)))
+    return RequestIds(with_tracing(Observed(Cors(guarded, cors))))
 
 
 application = build_application(CorsPolicy())

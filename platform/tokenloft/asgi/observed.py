@@ -14,10 +14,10 @@ from tokenloft.messages import Application, Message, Receive, Scope, Send
 access_log = logging.getLogger("tokenloft.access")
 
 _HUNG_UP = 499  # nginx's status for a client that left before the reply
-_PROBES = ("health", "metrics")
+PROBES = ("health", "metrics")
 _ROUTES = {
     *("chat", "completions", "embeddings", "responses", "files", "batches", "tokenize", "detokenize", "models"),
-    *("messages", "rerank", "fine_tuning", "adapters", "organization", "admin", "static", *_PROBES),
+    *("messages", "rerank", "fine_tuning", "adapters", "organization", "admin", "static", *PROBES),
 }
 _replies = Counter("tokenloft_http_requests", "HTTP requests, by the path's first word.", ["route", "status"])
 _refusals = Counter("tokenloft_refusals", "API errors sent as a status, by their code or else type.", ["cause"])
@@ -57,10 +57,16 @@ def _cause_in(body: bytes) -> str | None:
         return None
 
 
+def route_of(scope: Scope) -> str:
+    """The first word of the path, if it is one of ours. The rest of a path may hold names that a caller chose."""
+    word: str = scope["path"].lstrip("/").removeprefix("v1/").removeprefix("v2/").partition("/")[0]
+    return word if word in _ROUTES else "other"
+
+
 def _record(scope: Scope, status: int, cause: str | None, seconds: float) -> None:
-    word = scope["path"].lstrip("/").removeprefix("v1/").removeprefix("v2/").partition("/")[0]
-    _replies.labels(word if word in _ROUTES else "other", status).inc()
-    if word in _PROBES:
+    route = route_of(scope)
+    _replies.labels(route, status).inc()
+    if route in PROBES:
         return
     if cause:
         _refusals.labels(cause).inc()

@@ -10,6 +10,7 @@ from django.core.handlers.asgi import ASGIHandler
 from django.http import HttpResponseBase, StreamingHttpResponse
 from django.urls import URLPattern, re_path
 
+from tokenloft.asgi.shares import ProjectShares
 from tokenloft.messages import Application, Receive, Scope, Send
 
 
@@ -43,7 +44,7 @@ class Router:
         self._routes = routes
         self._sockets = URLRouter([*sockets, re_path("", cast(Any, _refuse_socket))])
         self._consumers = URLRouter(routes)
-        self._django = cast(Application, DjangoHandler())
+        self._django = ProjectShares(cast(Application, DjangoHandler()))
 
     def is_inference(self, scope: Scope) -> bool:
         path = scope["path"].lstrip("/")
