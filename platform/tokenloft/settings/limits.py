@@ -13,9 +13,7 @@ REQUEST_MEMORY_BYTES = number("TOKENLOFT_REQUEST_MEMORY_BYTES", 2 * 2**30, least
 REQUEST_MEMORY_BYTES_PER_PROJECT = number("TOKENLOFT_REQUEST_MEMORY_BYTES_PER_PROJECT", 512 * 2**20, least=2**20)
 # What a project's uploads may hold in one server's temporary files. One upload alone is never refused for this.
 UPLOAD_BYTES_PER_PROJECT = number("TOKENLOFT_UPLOAD_BYTES_PER_PROJECT", 4 * 2**30)
-STREAM_KEEP_ALIVE_SECONDS = number("TOKENLOFT_# What a project's uploads may hold in one server's temporary files. One upload alone is never refused for this.
-UPLOAD_BYTES_PER_PROJECT = number("TOKENLOFT_UPLOAD_BYTES_PER_PROJECT", 4 * 2**30)
-STREAM_KEEP_ALIVE_SECONDS", 15.0, least=0.01)
+STREAM_KEEP_ALIVE_SECONDS = number("TOKENLOFT_STREAM_KEEP_ALIVE_SECONDS", 15.0, least=0.01)
 
 STORE_RESPONSES = env.bool("TOKENLOFT_STORE_RESPONSES", True)
 RESPONSE_RETENTION_DAYS = number("TOKENLOFT_RESPONSE_RETENTION_DAYS", 30)
