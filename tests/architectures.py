@@ -26,9 +26,9 @@ _SIZES = {
         top_k_experts""",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     0: "num_kv_shared_layers num_nextn_predict_layers",
-    LAYERS: "num_hidden_layers n_layer n_layers num_layers decoder_layers",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
+SIZES |= dict.fromkeys(["num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers"], LAYERS)
 _TOKENS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
 # What shrinking gets wrong, or leaves too plain to show a mistake.
 _SPECIAL = {
@@ -58,6 +58,8 @@ def _shrunk(config_class):
     if "kv_lora_rank" in settings:  # latent attention has a key for every head, and works out its own head size
         settings["num_key_value_heads"] = 4
         settings.pop("head_dim", None)
+    elif "head_dim" not in names and getattr(default, "partial_rotary_factor", None):
+        settings["head_dim"] = 16
     layers = getattr(default, "num_hidden_layers", None)
     for name in names - settings.keys():
         value = vars(default).get(name)

@@ -21,6 +21,7 @@ class EngineConfig:
     kv_memory_fraction: float = 0.3  # on a CPU: of the memory that is free, when kv_cache_tokens is not given
     state_cache_bytes: int = 2 << 30  # for recurrent layers' states; it bounds the sequences that run at once
     gpu_memory_utilization: float = 0.9  # of a GPU's memory, for all the models of this process together
+    tensor_parallel_size: int = 1  # the GPUs, or CPU processes, that share the model
     enforce_eager: bool = False  # no CUDA graphs
     quantization: str | None = None
     speculative_tokens: int = 8  # the most that are guessed ahead; 0 is off

@@ -57,12 +57,7 @@ class Pooling:
         if unknown := modules.keys() - {"Transformer", "Pooling", "Dense", "Normalize"}:
             raise ModelError(f"The sentence-transformers module {', '.join(sorted(unknown))} is not supported.")
         order = [kind for kind, _ in listed if kind != "Transformer"]
-        if order != [
-            "Transformer",
-            "Pooling",
-            *["Dense"] * order.count("Dense"),
-            *["Normalize"] * ("Normalize" in order),
-        ]:
+        if order != ["Pooling", *["Dense"] * order.count("Dense"), *["Normalize"] * ("Normalize" in order)]:
             raise ModelError(f"The sentence-transformers modules {', '.join(order)} are not supported in that order.")
         settings = json.loads((folder / modules["Pooling"] / "config.json").read_bytes())
         chosen = [

@@ -30,6 +30,10 @@ class _Mask:
 
     rule: Callable[..., Tensor]  # (batch, head, query position, key position) to whether the key is seen
 
+    def __getitem__(self, rows: object) -> "_Mask":
+        """Models cut a mask to the queries or keys at hand, which leaves its rule as it is."""
+        return self
+
     def seen_by(self, position: int, keys: int) -> Tensor:
         zero = torch.tensor(0)
         return self.rule(zero, zero, torch.tensor(position), torch.arange(keys)).expand(keys)

@@ -8,10 +8,11 @@ import torch
 from transformers import DynamicCache
 
 from tokenloft_engine.config import EngineConfig
+from tokenloft_engine.errors import ModelError
 from tokenloft_engine.models.bridge import attention, selfcheck
 from tokenloft_engine.models.bridge.decoder import BridgedDecoder
 from tokenloft_engine.models.bridge.encoder import BridgedEncoder, rows_of, token_types
-from tokenloft_engine.models.bridge.survey import survey
+from tokenloft_engine.models.bridge.survey import InFloat32, survey
 from tokenloft_engine.models.rotary import long_rope_from
 from tokenloft_engine.text.tokenizer import Tokenizer
 from tokenloft_kernels import AttentionSpec, Backend
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 ChooseBackend = Callable[[Sequence[AttentionSpec]], Backend]
 
+_EXACT_TOLERANCE = 5e-4
 # Real words, since on random tokens a trained model magnifies rounding errors far more than it does in use.
 _TEXT = (
     "The old keeper climbed the stairs of the lighthouse each evening, and counted every ship that came into the bay. "
@@ -38,9 +40,25 @@ def build_decoder(
         logger.warning(
             "The context is cut to %d tokens: chunked attention or LongRoPE begins there.", layers.max_length
         )
-    decoder = BridgedDecoder(model, found, cache, layers, choose_backend(layers.specs))
-    selfcheck.check(decoder, ids, found.output.logits[0], _tolerance(decoder.backend, config))
+    decoder, expected = BridgedDecoder(model, found, cache, layers), found.output.logits[0]
+    _check_exactly(decoder, ids, expected)
+    decoder.pack(choose_backend(layers.specs), found)
+    selfcheck.check(decoder, ids, expected, _tolerance(decoder.backend, config))
     return decoder
+
+
+def _check_exactly(decoder: BridgedDecoder, ids: list[int], expected: torch.Tensor) -> None:
+    """Before any weight or cache is rounded, so that rounding cannot hide a small mistake in attention or states."""
+    try:
+        with InFloat32(decoder.pretrained):
+            selfcheck.check(decoder, ids, expected, _EXACT_TOLERANCE)
+    except ModelError:
+        if all(recurrence.stepwise for recurrence in decoder.recurrences):
+            raise
+        for recurrence in decoder.recurrences:
+            recurrence.stepwise = True
+        _check_exactly(decoder, ids, expected)
+        logger.warning("This model's recurrent layers take a long prompt one token at a time, which is slow.")
 
 
 def build_encoder(
@@ -61,7 +79,7 @@ def _check_tokens(tokenizer: Tokenizer) -> list[int]:
 
 
 def _tolerance(backend: Backend, config: EngineConfig) -> float:
-    """A few times what rounding causes. An architecture that the bridge gets wrong is off by far more."""
-    if config.quantization or backend.dtype != torch.float32 or config.dtype not in ("auto", "float32", "float"):
-        return 0.15
-    return 0.02 if config.dtype == "auto" else 0.002  # `auto` keeps the cache in float16
+    """A few times what rounding causes. A matrix that was packed wrong, or not at all, is off by far more."""
+    if config.quantization:
+        return 0.9 if config.quantization == "int4" else 0.3
+    return 0.002 if config.dtype in ("float32", "float") else 0.15

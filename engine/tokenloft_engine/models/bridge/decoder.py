@@ -16,6 +16,7 @@ from tokenloft_engine.models.bridge.survey import Survey
 from tokenloft_engine.models.bridge.weights import Packer
 from tokenloft_engine.models.protocol import CacheSpec, Pass
 from tokenloft_kernels import AttentionMetadata, Backend
+from tokenloft_kernels.reference import ReferenceBackend
 from tokenloft_kernels.transfer import upload
 
 
@@ -23,26 +24,34 @@ class BridgedDecoder:
     generates = causal = True
     long_from = None
 
-    def __init__(self, model: Any, survey: Survey, cache: Any, attention: AttentionLayers, backend: Backend) -> None:
-        """`cache` is the one that the survey filled."""
+    def __init__(self, model: Any, survey: Survey, cache: Any, attention: AttentionLayers) -> None:
+        """`cache` is the one that the survey filled. Until `pack`, the model runs on the host inside `InFloat32`."""
         if survey.body is None:
             raise ModelError("its layers cannot be told apart from its head")
-        self.backend, self.max_length, self.pretrained = backend, attention.max_length, model
+        self.backend: Backend = ReferenceBackend(torch.device("cpu"), torch.float32)
+        self.max_length, self.pretrained = attention.max_length, model
         self.vocab_size: int = survey.output.logits.shape[-1]
         self.embedding_size: int = survey.body_output.last_hidden_state.shape[-1]
-        self._attention = on_device(attention.specs, backend.device)
-        self.cache_specs: Sequence[CacheSpec] = [*self._attention]
-        for module, layer in survey.recurrent.items():
-            module.forward = recurrence = Recurrence(module, cache, layer, len(self.cache_specs), backend.dtype)
-            self.cache_specs = [*self.cache_specs, recurrence.spec]
-        (packer := Packer(backend, survey)).convert(model)
-        self._layers, self._body = packer.layers, survey.body.forward
+        self._attention, self._layers, self._body = attention.specs, nn.ModuleList(), survey.body.forward
+        self.recurrences: list[Recurrence] = []
+        for index, (module, layer) in enumerate(survey.recurrent.items(), len(attention.specs)):
+            module.forward = Recurrence(module, cache, layer, index)
+            self.recurrences.append(module.forward)
         survey.body.forward = partial(self._body_or_given, type(survey.body_output))
         text_config = type(model.config.get_text_config())
         language_model = next(
             (each for each in survey.body.modules() if type(getattr(each, "config", None)) is text_config), survey.body
         )
         language_model.register_forward_pre_hook(_before_text, with_kwargs=True)
+
+    @property
+    def cache_specs(self) -> Sequence[CacheSpec]:
+        return [*self._attention, *(recurrence.spec for recurrence in self.recurrences)]
+
+    def pack(self, backend: Backend, survey: Survey) -> None:
+        """From here on it runs on the back end's kernels and device."""
+        (packer := Packer(backend, survey)).convert(self.pretrained)
+        self.backend, self._attention, self._layers = backend, on_device(self._attention, backend.device), packer.layers
 
     def prepare(self, batch: ForwardBatch) -> Pass:
         return Pass(batch, partial(self._forward, batch))

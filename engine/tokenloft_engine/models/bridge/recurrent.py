@@ -26,26 +26,18 @@ _KINDS = "conv_states", "recurrent_states"
 class Recurrence:
     """Takes the place of one module's `forward`. `cache` is the one that the survey filled."""
 
-    def __init__(self, module: Any, cache: Any, layer: int, index: int, dtype: torch.dtype) -> None:
+    def __init__(self, module: Any, cache: Any, layer: int, index: int) -> None:
         """`layer` is its number in that cache, and `index` its place among the model's `cache_specs`."""
-        self._forward, self._argument, self._layer, self._index = (
-            module.forward,
-            str(cache_argument(module)),
-            layer,
-            index,
-        )
+        self._forward, self._argument = module.forward, str(cache_argument(module))
+        self._layer, self._index = layer, index
+        self.stepwise = False  # set for code that continues from a state only when it is given a single token
         self._input = next(iter(inspect.signature(module.forward).parameters))
         self._cache, filled = copy(cache), cache.layers[layer]
         self._cache.layers, self._count = [None] * len(cache.layers), filled.number_of_states
         states = {(kind, at): each for kind in _KINDS for at, each in getattr(filled, kind).items() if each is not None}
         self._places = list(states)
-        # A convolution's state is its last inputs. A recurrent one is summed into at every token, and needs float32.
-        self.spec = StateSpec(
-            tuple(
-                (tuple(each.shape[1:]), dtype if kind == "conv_states" else torch.float32)
-                for (kind, _), each in states.items()
-            )
-        )
+        # A recurrent state is summed into at every token, so 16 bits would drift.
+        self.spec = StateSpec(tuple((tuple(each.shape[1:]), torch.float32) for each in states.values()))
 
     def __call__(self, *args: Any, **options: Any) -> Tensor:
         step, x = current_step(), (args[0] if args else options[self._input])[0]  # [tokens, width]
@@ -56,6 +48,9 @@ class Recurrence:
         for span in batch.metadata.spans:
             if len(span.token_ids) == 1 and span.state is not None:
                 decoding[row] = span
+            elif self.stepwise and span.state is not None:
+                turns = [span] + [span._replace(state=span.next_state)] * (len(span.token_ids) - 1)
+                groups += [(slice(at, at + 1), [turn]) for at, turn in enumerate(turns, row)]
             else:
                 groups.append((slice(row, row + len(span.token_ids)), [span]))
             row += len(span.token_ids)
@@ -73,7 +68,7 @@ class Recurrence:
         if spans[0].state is not None:
             slots = upload(torch.tensor([span.state for span in spans]), x.device)
             for (kind, at), states in zip(self._places, stored, strict=True):
-                own = states[slots]
+                own = states[slots].to(x.dtype) if kind == "conv_states" else states[slots]
                 layer.lazy_initialization(**{kind: own}, state_idx=at)  # type: ignore[arg-type]
                 getattr(layer, kind)[at], layer.has_previous_state[at] = own, True
         cache.layers[self._layer] = layer
