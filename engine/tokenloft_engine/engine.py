@@ -42,8 +42,10 @@ class Engine:
     def __init__(self, loaded: LoadedModel, config: EngineConfig, memory: DeviceMemory | None = None) -> None:
         self.model, self.tokenizer, self.pooling = loaded.model, loaded.tokenizer, loaded.pooling
         self.fingerprint, self.generation_defaults = loaded.fingerprint, loaded.generation_defaults
-        self.generates, self.embedding_size = self.model.generates, self.model.embedding_size
-        self.chat_template = ChatTemplate(self.tokenizer, config.chat_template)
+        self.generates, self.embedding_size = self.model.generates, self.pooling.width(self.model.embedding_size)
+        self.vision, self.pairs, self.takes_images = loaded.vision, loaded.pairs, loaded.vision is not None
+        template = config.chat_template or (self.vision.chat_template if self.vision else None)
+        self.chat_template = ChatTemplate(self.tokenizer, template)
         self.grammars = GrammarCompiler(self.tokenizer)
         self.adapters = AdapterLoader(self.model, config)
 
@@ -105,6 +107,8 @@ class Engine:
         params, field = request.params, "input" if request.embed else "prompt"
         if not request.embed and not self.model.generates:
             raise RequestError("This model makes embeddings and cannot generate text.", "model")
+        if request.images and not self.takes_images:
+            raise RequestError("This model does not take images.", "messages")
         if not request.prompt:
             raise RequestError(f"{field} is empty.", field)
         length = len(request.prompt) + (request.adapter.virtual_tokens if request.adapter else 0)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
+from tokenloft_engine.images import PromptImage
 from tokenloft_engine.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class Request:
     background: bool = False  # runs on what the other requests of all tenants leave, and gives way to them
     cache_salt: str = ""
     allowance: int | None = None  # tokens to generate before pausing for Engine.extend; None never pauses
+    images: tuple[PromptImage, ...] = ()  # in the prompt's order
 
 
 @dataclass(frozen=True)
