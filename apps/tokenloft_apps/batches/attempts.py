@@ -1,6 +1,5 @@
-"""One attempt at one line: through the pipeline, and into its row."""
+"""One attempt at a batch line: runs it through the inference pipeline, and stores the answer in its row."""
 
-import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,6 +16,7 @@ from tokenloft_apps.inference.calls.base import Call, StreamingCall, Usage
 from tokenloft_apps.inference.calls.chat import ChatCall
 from tokenloft_apps.inference.calls.completions import CompletionCall
 from tokenloft_apps.inference.calls.embeddings import EmbeddingCall
+from tokenloft_apps.inference.queues import Ticket, get_queues
 from tokenloft_apps.inference.wire.parsing import invalid, parse
 from tokenloft_apps.registry import replicas
 from tokenloft_apps.registry.models import ServedModel
@@ -46,7 +46,8 @@ class Attempt:
     async def run(self) -> float:
         """Returns how long the batch should wait before it starts another line."""
         try:
-            await self._answer()
+            with get_queues().enter(f"{self._claim.batch.caller.project_id}/batch") as ticket:
+                await self._answer(ticket)
         except ApiError as error:
             return await self._refused(error)
         except Error:
@@ -57,22 +58,23 @@ class Attempt:
             return await self._refused(ApiError(500, f"The server failed. Its log has more on {request_id}."))
         return 0
 
-    async def _answer(self) -> None:
+    async def _answer(self, ticket: Ticket) -> None:
         claim, call_type = self._claim, CALL_TYPES[self._claim.batch.endpoint]
         if claim.failures >= MAX_FAILURES:
             raise ApiError(500, f"The server stopped {claim.failures} times while it ran this request.")
         claim.batch.caller.require_scope("inference")
-        call = call_type(await parse(claim.body, call_type.body_type), claim.request_id)
+        ticket.reserve(len(claim.body))
+        call = call_type(await parse(claim.body, call_type.body_type, ticket), claim.request_id)
         call.in_batch, self._model = True, call.body.model
         if isinstance(call, StreamingCall) and call.body.stream:
             raise invalid("stream", "a request in a batch cannot be streamed.")
         await call.look_up(claim.batch.caller)
-        async with pipeline.run(claim.batch.caller, claim.request_id, call) as run:
+        async with pipeline.run(claim.batch.caller, claim.request_id, call, ticket) as run:
             self._admitted = True
             if self._on_admission:
                 self._on_admission()
             outputs = await run.outputs()
-            answer = await asyncio.to_thread(self._encode, call, outputs, run.usage)
+            answer = await ticket.off_the_loop(self._encode, call, outputs, run.usage)
             await run.deliver(partial(lines.answer, claim, answer, call))
 
     def _encode(self, call: Call, outputs: Sequence[Delta], usage: Usage) -> Answer:
@@ -101,7 +103,7 @@ class Attempt:
         return error.status in (429, 503) and error.headers.get("x-should-retry") != "false"
 
     def _is_only_served_elsewhere(self) -> bool:
-        """As in a rolling update that adds a model."""
+        """Whether another replica has the model and this one does not, as during a rolling update that adds it."""
         caller, name = self._claim.batch.caller, self._model or ""
         adapter = lookup.find_now(caller.project_id, name)
         base = adapter.base_model if adapter else name

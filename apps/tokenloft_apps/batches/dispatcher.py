@@ -19,8 +19,8 @@ logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
 LONGEST_PAUSE_SECONDS = 2.0  # so that a limit that was raised is noticed
-BATCHES_A_PROJECT = 16  # its others wait for these
-FAILURES_BEFORE_RUNNING_ALONE = 2  # so that a line that kills the server does not take its neighbours along
+BATCHES_A_PROJECT = 16  # that run at once. A project's later batches wait until one of these ends
+FAILURES_BEFORE_RUNNING_ALONE = 2  # so that a line that crashes the server is not counted against the lines beside it
 
 
 class BatchDispatcher:
@@ -58,7 +58,7 @@ class BatchDispatcher:
             await asyncio.sleep(POLL_SECONDS)
 
     async def _release_strays(self) -> None:
-        """Lines whose attempt was cut short, or could not tell the database how it ended."""
+        """Releases this server's lines whose attempt was cancelled, or could not write its result to the database."""
         if self._batches:
             for line_id, request_id in await database.read(lines.held_by, SERVER_ID, list(self._batches)):
                 if request_id not in self._attempts:

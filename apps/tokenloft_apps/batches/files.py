@@ -2,7 +2,7 @@
 
 import io
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import IO
@@ -10,40 +10,64 @@ from typing import IO
 from django.conf import settings
 from django.core import files as django_files
 from django.core.files.storage import default_storage
-from django.db.models import QuerySet, Sum
+from django.db.models import F, Q, QuerySet, Sum
 from django.utils import timezone
 
 from tokenloft_apps.batches import jsonl
 from tokenloft_apps.batches.models import Batch, File
 from tokenloft_apps.errors import ApiError
+from tokenloft_apps.tenants import quotas
+from tokenloft_apps.tenants.models import Project
 
 logger = logging.getLogger(__name__)
 
 _TIME_TO_WRITE = timedelta(hours=6)  # after which an unfinished file counts as abandoned
-_LINES_A_REQUEST = 10  # blank lines cost time too
 
 
 def visible_to(project_id: str | None) -> QuerySet[File]:
-    return File.objects.filter(project_id=project_id or "", ready=True, expires_at__gt=timezone.now())
+    return _unexpired().filter(ready=True, project_id=project_id or "")
+
+
+def visible_to_any(projects: QuerySet[Project]) -> QuerySet[File]:
+    return _unexpired().filter(ready=True, project__in=projects)
 
 
 def find(project_id: str | None, file_id: str, param: str = "file_id") -> File:
     if (file := visible_to(project_id).filter(id=file_id).first()) is None:
-        raise ApiError(404, f"There is no file {file_id[:80]!r}.", param=param)
+        raise no_such_file(file_id, param)
     return file
 
 
-def upload(project_id: str, filename: str, content: IO[bytes], life_seconds: int) -> File:
+def no_such_file(file_id: str, param: str = "file_id") -> ApiError:
+    return ApiError(404, f"There is no file {file_id[:80]!r}.", param=param)
+
+
+def require_room(project_id: str, adding: int, param: str | None = None, *, is_counted: bool = False) -> None:
+    """The quota counts files that are still being written, and the answers that unfinished batches have so far.
+
+    `is_counted` says that `adding` is already among those.
+    """
+    own = _unexpired().filter(project_id=project_id).exclude(purpose=File.Purpose.TRAINING_STATE)
+    stored = own.aggregate(size=Sum("size", default=0))
+    unfinished = Batch.objects.filter(is_open=True, project_id=project_id).exclude(status=F("ending"))
+    held = stored["size"] + unfinished.aggregate(size=Sum("answers_size", default=0))["size"]
+    quotas.require_room("files", held - adding * is_counted, adding, settings.MAX_FILE_BYTES_PER_PROJECT, param)
+
+
+def upload(project_id: str, purpose: str, filename: str, content: IO[bytes], life_seconds: int | None) -> File:
     if (size := content.seek(0, io.SEEK_END)) > settings.MAX_FILE_BYTES:
         message = f"The file has {size:,} bytes, and the limit is {settings.MAX_FILE_BYTES:,}. Split it."
         raise ApiError(413, message, param="file", code="body_too_large")
-    held = visible_to(project_id).aggregate(size=Sum("size", default=0))["size"]
-    if held + size > settings.MAX_FILE_BYTES_PER_PROJECT:
-        message = f"This project's files may take {settings.MAX_FILE_BYTES_PER_PROJECT:,} bytes. Delete some first."
-        raise ApiError(400, message, param="file", code="storage_limit_exceeded")
-    _require_few_enough_lines(content)
+    require_room(project_id, size, "file")
+    if purpose == File.Purpose.BATCH:
+        _require_few_enough_lines(content)
     with _storage_failures():
-        file = write(project_id, "batch", filename, content)
+        file = write(project_id, purpose, filename, content)
+    try:
+        require_room(project_id, size, "file", is_counted=True)  # again, for uploads that arrive together
+    except ApiError:
+        delete(file)
+        raise
     publish(file, life_seconds)
     return file
 
@@ -55,13 +79,19 @@ def write(project_id: str, purpose: str, filename: str, content: IO[bytes]) -> F
         project_id=project_id, purpose=purpose, filename=filename, size=size, expires_at=expires_at
     )
     content.seek(0)
-    default_storage.save(file.path, django_files.File(content))
+    try:
+        default_storage.save(file.path, django_files.File(content))
+    except OSError:
+        File.objects.filter(id=file.id).update(expires_at=timezone.now())  # so that it takes none of the quota
+        raise
     return file
 
 
-def publish(file: File, life_seconds: int) -> None:
-    file.ready, file.expires_at = True, file.created_at + timedelta(seconds=life_seconds)
-    file.save()
+def publish(file: File, life_seconds: int | None) -> None:
+    """With no life given, the file stays until it is deleted."""
+    file.ready = True
+    file.expires_at = None if life_seconds is None else file.created_at + timedelta(seconds=life_seconds)
+    file.save(update_fields=["ready", "expires_at"])
 
 
 def open_content(file: File) -> IO[bytes]:
@@ -69,11 +99,26 @@ def open_content(file: File) -> IO[bytes]:
         return default_storage.open(file.path)
 
 
+def hold(file_id: str) -> None:
+    """Keeps the content in storage until `release`, even if the file is deleted or expires."""
+    File.objects.filter(id=file_id).update(holds=F("holds") + 1)
+
+
+def release(file_id: str) -> None:
+    File.objects.filter(id=file_id).update(holds=F("holds") - 1)
+
+
 def delete(file: File) -> None:
     """The row stays until the sweep, so that a client can delete as it pages through the list."""
     File.objects.filter(id=file.id).update(expires_at=timezone.now())
-    with suppress(OSError):  # the sweep tries again
-        _erase(file)
+    erase_if_expired([file.id])
+
+
+def erase_if_expired(file_ids: Collection[str]) -> None:
+    """Frees the storage now, which the sweep would do within the hour."""
+    for file in File.objects.filter(id__in=file_ids, expires_at__lte=timezone.now()):
+        with suppress(OSError):  # the sweep tries again
+            _erase(file)
 
 
 def delete_expired() -> None:
@@ -82,9 +127,14 @@ def delete_expired() -> None:
             file.delete()
 
 
+def _unexpired() -> QuerySet[File]:
+    return File.objects.filter(Q(expires_at=None) | Q(expires_at__gt=timezone.now()))
+
+
 def _erase(file: File) -> bool:
-    """Unless a batch has yet to read it."""
-    if Batch.objects.filter(is_open=True, status=Batch.Status.VALIDATING, input_file_id=file.id).exists():
+    """Removes the content, unless it is held or a batch has yet to read it. Returns whether it did."""
+    unread = Batch.objects.filter(is_open=True, status=Batch.Status.VALIDATING, input_file_id=file.id)
+    if file.holds or unread.exists():
         return False
     default_storage.delete(file.path)
     return True
@@ -92,9 +142,9 @@ def _erase(file: File) -> bool:
 
 def _require_few_enough_lines(content: IO[bytes]) -> None:
     requests, most = 0, settings.MAX_BATCH_LINES
-    for number, line in jsonl.numbered_lines(content):
+    for number, line in jsonl.numbered_lines(content, settings.MAX_INFERENCE_BYTES):
         requests += bool(line)
-        if requests > most or number > most * _LINES_A_REQUEST:
+        if requests > most or number > most * jsonl.LINES_AN_ENTRY:
             message = f"The file has more than the {most:,} lines that a batch may have. Split it."
             raise ApiError(400, message, param="file", code="too_many_lines")
 

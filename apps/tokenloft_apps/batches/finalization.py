@@ -19,7 +19,7 @@ _NOT_RUN = {
 
 
 def finalize(batch: Batch) -> None:
-    """It can be killed or run twice at once: only the files of the first to finish are ever seen."""
+    """Safe to kill, or to run twice at once: only the files of the run that finishes first are published."""
     written: dict[str, File] = {}
     with TemporaryFile() as output, TemporaryFile() as errors:
         for chunk in _chunks(batch):
@@ -29,7 +29,8 @@ def finalize(batch: Batch) -> None:
                 (output if line.state == Line.State.COMPLETED else errors).write(_result(batch, line) + b"\n")
         for name, content in (("output", output), ("error", errors)):
             if content.tell():
-                written[name] = files.write(batch.project_id, "batch_output", f"{batch.id}_{name}.jsonl", content)
+                filename = f"{batch.id}_{name}.jsonl"
+                written[name] = files.write(batch.project_id, File.Purpose.BATCH_OUTPUT, filename, content)
     if not database.queue_write(_conclude, batch, written).result():
         for file in written.values():
             files.delete(file)
@@ -42,7 +43,7 @@ def delete_lines(batch: Batch) -> None:
 
 
 def _chunks(batch: Batch) -> Iterator[list[Line]]:
-    """None for a batch that ended while it was being validated."""
+    """Yields nothing for a batch that ended while it was being validated, which may have some of its lines."""
     last = 0
     while batch.total and (chunk := list(batch.lines.filter(number__gt=last).order_by("number")[:_ROWS_TO_READ])):
         yield chunk
@@ -66,6 +67,7 @@ def _conclude(finalized: Batch, written: dict[str, File]) -> bool:
     for name, file in written.items():
         files.publish(file, batch.output_life_seconds)
         setattr(batch, f"{name}_file_id", file.id)
-    batch.failed = batch.total - batch.completed
+    batch.not_run = batch.total - batch.completed - batch.failed
+    batch.failed += batch.not_run
     batch.move_to(batch.ending)
     return True

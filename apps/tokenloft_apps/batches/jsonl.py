@@ -1,4 +1,4 @@
-"""A batch's input file, read as a stream, however it was saved."""
+"""Reads a JSONL file as a stream, in any of JSON's encodings, and checks the lines of a batch."""
 
 import io
 import json
@@ -9,6 +9,7 @@ import msgspec
 from django.conf import settings
 
 MAX_CUSTOM_ID_LENGTH = 512
+LINES_AN_ENTRY = 10  # a limit on a file's entries allows this many lines for each, because blank ones take time too
 _PADDING = " \t\r\n\x1a\N{ZERO WIDTH NO-BREAK SPACE}"  # joined files have byte order marks in the middle too
 _NOT_TEXT = b"\xff"
 
@@ -36,13 +37,13 @@ class _Body(msgspec.Struct):
     model: Any = None
 
 
-def numbered_lines(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
-    """Each line as UTF-8, and a blank one as b"". What is too long or not text is passed on for `parse` to refuse."""
+def numbered_lines(file: IO[bytes], max_bytes: int) -> Iterator[tuple[int, bytes]]:
+    """Each line as UTF-8, and a blank one as b"". A line that is too long or not text fails `require_object`."""
     file.seek(0)
     encoding = json.detect_encoding(file.read(4))
     file.seek(0)
     errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-    text, most, number = io.TextIOWrapper(file, encoding, errors), settings.MAX_INFERENCE_BYTES + 1, 0
+    text, most, number = io.TextIOWrapper(file, encoding, errors), max_bytes + 1, 0
     try:
         while line := text.readline(most):
             rest = line
@@ -58,10 +59,10 @@ def numbered_lines(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
             text.detach()  # or it would close the file
 
 
-def parse(line: bytes, endpoint: str) -> InputLine:
-    """Checks the envelope. What is wrong inside the body is that one request's fault, and shows when it runs."""
-    if len(line) > settings.MAX_INFERENCE_BYTES:
-        problem = f"is longer than the {settings.MAX_INFERENCE_BYTES:,} bytes that a request may have"
+def require_object(line: bytes, max_bytes: int) -> None:
+    """Names the common ways in which a line is not JSONL at all, which a JSON parser would report obscurely."""
+    if len(line) > max_bytes:
+        problem = f"is longer than the {max_bytes:,} bytes that a request may have"
         raise MalformedLineError("line_too_long", problem)
     try:
         text = line.decode()
@@ -70,6 +71,11 @@ def parse(line: bytes, endpoint: str) -> InputLine:
     if not text.startswith("{") or text == "{":
         problem = "is not a whole JSON object. JSONL has one object on each line, with no list around them"
         raise MalformedLineError("invalid_json_line", problem)
+
+
+def parse(line: bytes, endpoint: str) -> InputLine:
+    """Checks a batch line's envelope. A fault inside the body fails only that request, when it runs."""
+    require_object(line, settings.MAX_INFERENCE_BYTES)
     try:
         sent = msgspec.json.decode(line, type=_Envelope)
         body = bytes(sent.body)
@@ -82,9 +88,14 @@ def parse(line: bytes, endpoint: str) -> InputLine:
         raise MalformedLineError("invalid_custom_id", problem, "custom_id")
     if sent.method is not None and str(sent.method).upper() != "POST":
         raise MalformedLineError("invalid_method", f"has the method {sent.method!r:.40}, and not POST", "method")
-    if sent.url is not None and str(sent.url).strip("/") != endpoint.strip("/"):
+    if sent.url is not None and _route(str(sent.url)) != _route(endpoint):
         problem = f"has the url {sent.url!r:.80}, but the batch's endpoint is {endpoint}"
         raise MalformedLineError("mismatched_endpoint", problem, "url")
     if not body.startswith(b"{"):
         raise MalformedLineError("invalid_body", "needs a body: the request, as a JSON object", "body")
     return InputLine(sent.custom_id, model, body)
+
+
+def _route(url: str) -> str:
+    """Files that were written for Azure OpenAI leave out /v1."""
+    return url.strip("/").removeprefix("v1/")

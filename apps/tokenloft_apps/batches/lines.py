@@ -77,7 +77,7 @@ def claim_next(batch: RunningBatch, server_id: str, request_id: str) -> Claim | 
 
 
 def answer(claim: Claim, given: Answer, call: Call | None = None) -> bool:
-    """False if the line has an answer already, or its batch takes no more."""
+    """Stores the answer. Returns False if the line has one already, or if its batch is no longer in progress."""
     batch_id, succeeded = claim.batch.id, given.status == 200
     lock = "UPDATE batches_batch SET total = total WHERE id = %s AND status = 'in_progress' RETURNING id"
     first = "UPDATE batches_line SET state = %s, content = %s WHERE id = %s AND state IN ('waiting', 'running')"
@@ -89,9 +89,9 @@ def answer(claim: Claim, given: Answer, call: Call | None = None) -> bool:
     [lines_left] = _change(
         "UPDATE batches_batch SET completed = completed + %s, failed = failed + %s, input_tokens = input_tokens + %s,"
         "  cached_tokens = cached_tokens + %s, output_tokens = output_tokens + %s,"
-        "  reasoning_tokens = reasoning_tokens + %s "
+        "  reasoning_tokens = reasoning_tokens + %s, answers_size = answers_size + %s "
         "WHERE id = %s RETURNING total - completed - failed",
-        *(int(succeeded), int(not succeeded), *given.usage, given.reasoning_tokens, batch_id),
+        *(int(succeeded), int(not succeeded), *given.usage, given.reasoning_tokens, len(given.response), batch_id),
     )
     if not lines_left:
         batch = Batch.objects.get(id=batch_id)
@@ -125,7 +125,7 @@ def release_from_dead_servers(batch_id: str) -> None:
 
 
 def _change(statement: str, *parameters: Any) -> tuple[Any, ...]:
-    """The one row that it returns, or (). Plain SQL, because building these in the ORM took half of a line's time."""
+    """Returns the statement's one row, or (). It is plain SQL, because the ORM took half of a line's time."""
     with connection.cursor() as cursor:
         cursor.execute(statement, parameters)
         return tuple(next(iter(cursor.fetchall()), ()))

@@ -22,14 +22,22 @@ def new_batch_id() -> str:
 class File(models.Model):
     """The row is made before the content and removed after it, so a crash leaves nothing that the sweep misses."""
 
+    class Purpose(models.TextChoices):
+        BATCH = "batch"
+        BATCH_OUTPUT = "batch_output"
+        FINE_TUNE = "fine-tune"
+        FINE_TUNE_RESULTS = "fine-tune-results"
+        TRAINING_STATE = "training_state"  # never published
+
     id = models.CharField(primary_key=True, max_length=40, default=new_file_id, editable=False)
     project = models.ForeignKey(Project, models.PROTECT, related_name="+")
-    purpose = models.CharField(max_length=20)  # batch or batch_output
+    purpose = models.CharField(max_length=20)  # a Purpose
     filename = models.CharField(max_length=255)
     size = models.PositiveBigIntegerField()
     ready = models.BooleanField(default=False)
     created_at = models.DateTimeField(default=timezone.now)
-    expires_at = models.DateTimeField(db_index=True)  # deleting a file sets it to the present
+    expires_at = models.DateTimeField(null=True, db_index=True)  # deleting a file sets it to the present
+    holds = models.PositiveIntegerField(db_default=0, default=0)  # open fine-tuning jobs that need its content
 
     def __str__(self) -> str:
         return self.id
@@ -66,14 +74,16 @@ class Batch(models.Model):
     output_life_seconds = models.PositiveIntegerField(default=FILE_LIFE_SECONDS)
 
     status = models.CharField(max_length=12, choices=Status, default=Status.VALIDATING)
-    ending = models.CharField(max_length=12, blank=True)  # the last status, once it is known. No line starts after that
+    ending = models.CharField(max_length=12, blank=True)  # its final status, once known. No line starts after that
     errors = models.JSONField(default=list, blank=True)
     is_open = models.BooleanField(default=True)  # until it has ended and its lines are deleted
-    busy_until = models.DateTimeField(null=True)  # saves doing a slow step twice; nothing else depends on it
+    busy_until = models.DateTimeField(null=True)  # a lease that avoids repeated work; correctness does not need it
 
     total = models.PositiveIntegerField(default=0)
     completed = models.PositiveIntegerField(default=0)
-    failed = models.PositiveIntegerField(default=0)
+    failed = models.PositiveIntegerField(default=0)  # once the batch has ended, this includes `not_run`
+    not_run = models.PositiveIntegerField(null=True)  # lines with no answer at the end. Version 1 did not count them
+    answers_size = models.PositiveBigIntegerField(db_default=0, default=0)  # in bytes, for the project's quota
     input_tokens = models.PositiveBigIntegerField(default=0)
     cached_tokens = models.PositiveBigIntegerField(default=0)
     output_tokens = models.PositiveBigIntegerField(default=0)
@@ -98,7 +108,7 @@ class Batch(models.Model):
 
     @classmethod
     def locked(cls, batch_id: str, *statuses: str) -> "Batch | None":
-        """Every change to a batch starts here, in a transaction. None if it has none of these statuses any more."""
+        """Locks the batch for this transaction. Returns None if its status is no longer one of `statuses`."""
         return cls.objects.select_for_update(no_key=True).filter(id=batch_id, status__in=statuses).first()
 
     def move_to(self, status: str, ending: str = "") -> None:

@@ -8,7 +8,7 @@ from django.db.models import Sum
 from django.utils import timezone
 
 from tokenloft_apps.batches import files, tasks
-from tokenloft_apps.batches.models import COMPLETION_WINDOW, Batch
+from tokenloft_apps.batches.models import COMPLETION_WINDOW, Batch, File
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.tenants.caller import Caller
 
@@ -20,8 +20,10 @@ def create_batch(
     caller: Caller, input_file_id: str, endpoint: str, metadata: dict[str, str] | None, output_life_seconds: int
 ) -> Batch:
     file = files.find(caller.project_id, input_file_id, "input_file_id")
-    if file.purpose != "batch":
-        raise ApiError(400, "Invalid 'input_file_id': that file is the output of a batch.", param="input_file_id")
+    if file.purpose != File.Purpose.BATCH:
+        problem = "is the output of a batch" if file.purpose == File.Purpose.BATCH_OUTPUT else "is for fine-tuning"
+        raise ApiError(400, f"Invalid 'input_file_id': that file {problem}.", param="input_file_id")
+    files.require_room(file.project_id, 1)  # for its output
     # An open batch holds a copy of its file, and one file can start any number of them.
     held = Batch.objects.filter(is_open=True, project=file.project_id).aggregate(size=Sum("input_size", default=0))
     if held["size"] + file.size > settings.MAX_FILE_BYTES_PER_PROJECT:

@@ -1,4 +1,4 @@
-"""All of a batch's life but running its lines. Each task may run twice, at the same time, or be killed half-way."""
+"""Validates, finalizes and expires batches. Each task is safe to run twice at once, or to kill half-way."""
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +13,7 @@ from tokenloft_apps import database
 from tokenloft_apps.batches import files, finalization, leases, lines
 from tokenloft_apps.batches.models import Batch, Line
 from tokenloft_apps.batches.validation import Validation
+from tokenloft_apps.errors import ApiError
 from tokenloft_apps.registry.runtime import get_runtime
 
 logger = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ _threads = ThreadPoolExecutor(2, thread_name_prefix="batches")
 
 @shared_task  # type: ignore[untyped-decorator]
 def advance_batch(batch_id: str) -> None:
-    """Does whatever is due."""
+    """Takes the batch through each stage that is due: ending, validation, finalization and deleting its lines."""
     batch = Batch.objects.get(id=batch_id)
     if batch.status in (Batch.Status.VALIDATING, Batch.Status.IN_PROGRESS):
         database.queue_write(_end_if_due, batch_id).result()
@@ -57,7 +58,7 @@ def advance_soon(batch_id: str) -> None:
 
 
 def _advance_or_send(batch_id: str) -> None:
-    if get_runtime().draining:  # the process would wait for it
+    if get_runtime().draining:  # the process could not exit until this thread had finished
         return
     try:
         if settings.CELERY_BROKER_URL:
@@ -82,6 +83,11 @@ def _end_if_due(batch_id: str) -> None:
     if (batch := Batch.locked(batch_id, Batch.Status.VALIDATING, Batch.Status.IN_PROGRESS)) is None:
         return
     lines.release_from_dead_servers(batch_id)
+    try:
+        files.require_room(batch.project_id, batch.answers_size, is_counted=True)
+    except ApiError as full:  # the size of a batch's answers cannot be known before it runs
+        lines.stop(batch_id, full)
+        batch.refresh_from_db()
     if batch.expires_at <= timezone.now():
         batch.move_to(Batch.Status.FINALIZING, ending=batch.ending or Batch.Status.EXPIRED)
     elif batch.ending and not batch.lines.filter(state=Line.State.RUNNING).exists():

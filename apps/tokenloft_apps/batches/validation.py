@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 import msgspec
+from django.conf import settings
 from django.core.files.storage import default_storage
 
 from tokenloft_apps import database
@@ -21,7 +22,7 @@ def batch_error(code: str | None, message: str, line: int | None = None, param: 
 
 
 class Validation:
-    """It can be killed or run twice at once: rows that exist are skipped, and the first to finish decides."""
+    """Safe to kill, or to run twice at once: rows that exist are skipped, and the first run to end sets the status."""
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
@@ -44,7 +45,7 @@ class Validation:
 
     def _chunks(self, file: IO[bytes]) -> Iterator[list[Line]]:
         chunk, size = list[Line](), 0
-        for number, text in jsonl.numbered_lines(file):
+        for number, text in jsonl.numbered_lines(file, settings.MAX_INFERENCE_BYTES):
             try:
                 chunk += [self._line(number, text)] if text else []
             except MalformedLineError as error:

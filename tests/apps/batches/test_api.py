@@ -42,12 +42,12 @@ def test_bad_fields_are_named(sdk, settings):
     ):
         with pytest.raises(openai.BadRequestError, match=f"Invalid '{field}"):
             sdk.batches.create(**good | {field: value})
-    with pytest.raises(openai.BadRequestError, match="Send 'batch'"):
-        sdk.files.create(file=b"x", purpose="fine-tune")
+    with pytest.raises(openai.BadRequestError, match="'batch' or 'fine-tune'"):
+        sdk.files.create(file=b"x", purpose="assistants")
     with pytest.raises(openai.BadRequestError, match="empty"):
         upload(sdk, b"")
 
-    settings.MAX_FILE_BYTES_PER_PROJECT = len(line().encode())
+    settings.MAX_FILE_BYTES_PER_PROJECT = len(line().encode()) + 1
     sdk.batches.create(**good)
     with pytest.raises(openai.RateLimitError, match="unfinished batches"):
         sdk.batches.create(**good)

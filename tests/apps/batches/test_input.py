@@ -5,7 +5,7 @@ import openai
 import pytest
 
 from tests.apps.batches.conftest import ENDPOINT, advanced, create, line, upload
-from tokenloft_apps.batches import jsonl, tasks
+from tokenloft_apps.batches import files, jsonl, tasks
 from tokenloft_apps.batches.models import Line
 from tokenloft_apps.batches.validation import MAX_ERRORS
 
@@ -13,7 +13,7 @@ A, B = line("a\u2028"), line("b")
 
 
 def requests_in(content):
-    return [jsonl.parse(text, ENDPOINT) for _, text in jsonl.numbered_lines(io.BytesIO(content)) if text]
+    return [jsonl.parse(text, ENDPOINT) for _, text in jsonl.numbered_lines(io.BytesIO(content), 1000) if text]
 
 
 @pytest.mark.parametrize(
@@ -93,3 +93,24 @@ def test_validating_and_finalizing_hold_little_of_a_file_in_memory(sdk):
         tracemalloc.stop()
     assert sdk.batches.retrieve(batch.id).request_counts.failed == 400
     assert peak < len(content) / 2
+
+
+def test_the_url_and_the_endpoint_may_leave_out_v1(sdk):
+    file = upload(sdk, f"{line('a', url='/completions')}\n{line('b')}")
+    for endpoint in "/completions", ENDPOINT:
+        batch = advanced(sdk, sdk.batches.create(input_file_id=file.id, endpoint=endpoint, completion_window="24h"))
+        assert (batch.status, batch.endpoint, batch.request_counts.total) == ("in_progress", ENDPOINT, 2)
+
+
+def test_uploads_that_arrive_together_cannot_pass_the_quota(sdk, settings, monkeypatch):
+    settings.MAX_FILE_BYTES_PER_PROJECT = 1500
+
+    def another_arrives(content):
+        monkeypatch.setattr(files, "_require_few_enough_lines", lambda content: None)
+        upload(sdk, "y" * 900)
+
+    monkeypatch.setattr(files, "_require_few_enough_lines", another_arrives)
+    with pytest.raises(openai.BadRequestError, match="They take 900, and this needs 1,000 more"):
+        upload(sdk, "x" * 1000)
+    assert [file.bytes for file in sdk.files.list()] == [900]
+    assert upload(sdk, "z" * 600).bytes == 600

@@ -17,6 +17,7 @@ from tokenloft_apps.batches.models import Batch, File, Line
 from tokenloft_apps.batches.validation import Validation
 from tokenloft_apps.inference import pipeline
 from tokenloft_apps.registry import replicas
+from tokenloft_apps.tenants.services import create_project
 
 THREE = "\n".join(map(line, "abc"))
 
@@ -136,3 +137,18 @@ def test_a_line_on_which_the_server_keeps_failing_is_given_up(sdk, batch, monkey
     done = advanced(sdk, batch)
     assert (done.status, len(runs)) == ("completed", MAX_FAILURES)
     assert [each["response"]["status_code"] for each in read(sdk, done.error_file_id)] == [500, 500]
+
+
+def test_answers_count_in_the_quota_and_what_is_above_it_stays_readable(sdk, batch, settings, issue, connect, actor):
+    settings.MAX_FILE_BYTES_PER_PROJECT = 2000
+    answer(claim(batch), "x" * 2000)
+    done = advanced(sdk, batch)
+    assert (done.status, done.errors.data[0].code) == ("failed", "storage_limit_exceeded")
+    assert (done.request_counts.failed, Batch.objects.get().not_run) == (2, 2)
+    assert read(sdk, done.output_file_id)[0]["response"]["body"] == "x" * 2000
+    again = {"input_file_id": done.input_file_id, "endpoint": done.endpoint, "completion_window": "24h"}
+    with pytest.raises(openai.BadRequestError, match="may take 2,000 bytes"):
+        sdk.batches.create(**again)
+    assert create(connect(issue(create_project(actor, name="other")).value), THREE).status == "validating"
+    sdk.files.delete(done.output_file_id)
+    assert sdk.batches.create(**again).status == "validating"

@@ -5,6 +5,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from tokenloft_engine.batch import Batch
+from tokenloft_engine.models.block import Block, apply_norm
+from tokenloft_engine.models.checkpoint import Checkpoint, bytes_on_disk
+from tokenloft_engine.models.hub import fetch_model
+from tokenloft_engine.models.loading import load_model
 
 from tests import tiny
 from tokenloft_engine import (
@@ -18,13 +23,8 @@ from tokenloft_engine import (
     SamplingParams,
     merge,
 )
-from tokenloft_engine.batch import Batch
-from tokenloft_engine.models.block import Block, apply_norm
-from tokenloft_engine.models.checkpoint import Checkpoint, bytes_on_disk
-from tokenloft_engine.models.hub import fetch_model
 from tokenloft_engine.models.layers import Layer, Linear, Norm
 from tokenloft_engine.models.llama import LlamaForCausalLM
-from tokenloft_engine.models.loading import load_model
 from tokenloft_engine.models.pooling import Pooling
 from tokenloft_engine.models.rotary import rotary_from_config
 from tokenloft_engine.models.shape import LayerShape, Names, Shape, activation_named

@@ -18,23 +18,32 @@ from tokenloft_apps.schemas import Schema, UnixTime, constant
 from tokenloft_apps.tenants.permissions import MayInfer, request_caller
 
 
+class Metadata(serializers.DictField):
+    child = serializers.CharField(max_length=512, allow_blank=True, trim_whitespace=False)
+
+    def to_internal_value(self, data: Any) -> Any:
+        metadata = super().to_internal_value(data)
+        if len(metadata) > 16 or not all(len(name) <= 64 and name.isprintable() for name in metadata):
+            raise serializers.ValidationError("it may have 16 keys, each of up to 64 printable characters.")
+        return metadata
+
+
+class _Endpoint(serializers.ChoiceField):
+    def to_internal_value(self, data: Any) -> Any:
+        """Azure OpenAI's clients leave out /v1."""
+        return super().to_internal_value(f"/v1{data}" if f"/v1{data}" in CALL_TYPES else data)
+
+
 class NewBatch(Schema):
     input_file_id = serializers.CharField()
-    endpoint = serializers.ChoiceField(
+    endpoint = _Endpoint(
         list(CALL_TYPES), error_messages={"invalid_choice": f"it must be one of {', '.join(CALL_TYPES)}."}
     )
     completion_window = serializers.ChoiceField(
         ["24h"], default="24h", error_messages={"invalid_choice": "it must be 24h."}
     )
-    metadata = serializers.DictField(
-        child=serializers.CharField(max_length=512, allow_blank=True, trim_whitespace=False), required=False
-    )
+    metadata = Metadata(required=False)
     output_expires_after = Expiry(required=False)
-
-    def validate_metadata(self, metadata: dict[str, str]) -> dict[str, str]:
-        if len(metadata) > 16 or not all(len(name) <= 64 and name.isprintable() for name in metadata):
-            raise serializers.ValidationError("it may have 16 keys, each of up to 64 printable characters.")
-        return metadata
 
 
 class RequestCounts(Schema):

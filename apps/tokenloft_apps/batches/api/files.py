@@ -3,20 +3,22 @@
 from typing import Any
 
 from django.db import connection
+from django.db.models import QuerySet
 from django.http import FileResponse
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.parsers import MultiPartParser
+from rest_framework.permissions import BasePermission
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from tokenloft_apps.batches import files
-from tokenloft_apps.batches.models import FILE_LIFE_SECONDS
+from tokenloft_apps.batches.models import FILE_LIFE_SECONDS, File
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.paging import NewestFirstQuery, list_of, page_by_age
 from tokenloft_apps.schemas import Deleted, Schema, UnixTime, constant
-from tokenloft_apps.tenants.permissions import MayInfer, request_caller
+from tokenloft_apps.tenants.permissions import request_caller
 
 
 class Expiry(Schema):
@@ -27,7 +29,7 @@ class Expiry(Schema):
 class NewFile(Schema):
     file = serializers.FileField()
     purpose = serializers.ChoiceField(
-        ["batch"], error_messages={"invalid_choice": "files here serve only as the input of batches. Send 'batch'."}
+        ["batch", "fine-tune"], error_messages={"invalid_choice": "it must be 'batch' or 'fine-tune'."}
     )
     expires_after = Expiry(required=False)
 
@@ -42,24 +44,45 @@ class FileObject(Schema):
     id = serializers.CharField()
     bytes = serializers.IntegerField(source="size")
     filename = serializers.CharField()
-    purpose = serializers.CharField(help_text="`batch` or `batch_output`.")
+    purpose = serializers.CharField(help_text="`batch`, `batch_output`, `fine-tune` or `fine-tune-results`.")
     status = constant("processed")
     created_at = UnixTime()
-    expires_at = UnixTime()
+    expires_at = UnixTime(allow_null=True)
 
 
 class _Download(FileResponse):
     block_size = 256 * 2**10  # each block is a trip to another thread
 
 
+class _MayUseFiles(BasePermission):
+    """A project key with the scope `inference`, or with `adapters`, which opens only the files of fine-tuning."""
+
+    def has_permission(self, request: Request, view: APIView) -> bool:
+        caller = request_caller(request)
+        caller.require_scope("adapters" if "adapters" in caller.scopes else "inference")
+        return True
+
+
+def _open_to(request: Request) -> QuerySet[File]:
+    caller = request_caller(request)
+    own = files.visible_to(caller.project_id)
+    return own if "inference" in caller.scopes else own.filter(purpose__startswith=File.Purpose.FINE_TUNE)
+
+
+def _find(request: Request, file_id: str) -> File:
+    if (file := _open_to(request).filter(id=file_id).first()) is None:
+        raise files.no_such_file(file_id)
+    return file
+
+
 class FilesView(APIView):
-    permission_classes = [MayInfer]
+    permission_classes = [_MayUseFiles]
     parser_classes = [MultiPartParser]
 
     @extend_schema(operation_id="files_list", parameters=[FileQuery], responses=list_of(FileObject))
     def get(self, request: Request) -> Response:
         project_id, query = request_caller(request).project_id, FileQuery.read_query(request)
-        found = files.visible_to(project_id)
+        found = _open_to(request)
         if "purpose" in query:
             found = found.filter(purpose=query["purpose"])
         return page_by_age(FileObject, found, query, project_id=project_id)
@@ -71,30 +94,34 @@ class FilesView(APIView):
         sent: Any = request.data
         expiry = {name: sent.get(f"expires_after[{name}]") for name in ("anchor", "seconds")}
         fields = NewFile.read({**sent.dict(), "expires_after": expiry})
-        project_id, upload = request_caller(request).project_id or "", fields["file"]
-        file = files.upload(project_id, upload.name, upload.file, fields["expires_after"]["seconds"])
+        caller, upload, life_seconds = request_caller(request), fields["file"], fields["expires_after"]["seconds"]
+        if fields["purpose"] == File.Purpose.BATCH:
+            caller.require_scope("inference")
+        elif expiry["seconds"] is None:
+            life_seconds = None  # as at OpenAI, only the files of batches expire unasked
+        file = files.upload(caller.project_id or "", fields["purpose"], upload.name, upload.file, life_seconds)
         return Response(FileObject(file).data)
 
 
 class FileView(APIView):
-    permission_classes = [MayInfer]
+    permission_classes = [_MayUseFiles]
 
     @extend_schema(responses=FileObject)
     def get(self, request: Request, file_id: str) -> Response:
-        return Response(FileObject(files.find(request_caller(request).project_id, file_id)).data)
+        return Response(FileObject(_find(request, file_id)).data)
 
     @extend_schema(responses=Deleted)
     def delete(self, request: Request, file_id: str) -> Response:
-        files.delete(files.find(request_caller(request).project_id, file_id))
+        files.delete(_find(request, file_id))
         return Response(Deleted({"object": "file", "id": file_id}).data)
 
 
 class FileContentView(APIView):
-    permission_classes = [MayInfer]
+    permission_classes = [_MayUseFiles]
 
     @extend_schema(responses={(200, "application/octet-stream"): bytes})
     def get(self, request: Request, file_id: str) -> FileResponse:
-        file = files.find(request_caller(request).project_id, file_id)
+        file = _find(request, file_id)
         connection.close()  # or a slow download would keep it from the pool
         return _Download(
             files.open_content(file),
