@@ -18,6 +18,7 @@ from tokenloft_apps.schemas import LAST_UNIX_SECOND, Schema, constant
 from tokenloft_apps.tenants.permissions import admin_or_scope, request_caller
 from tokenloft_apps.usage import export, queries, reports
 from tokenloft_apps.usage.models import IS_CLOSED, Entry, Rollup
+from tokenloft_apps.usage.periods import floor_to, started_within
 from tokenloft_apps.usage.queries import GROUP_COLUMNS, GROUP_CONSTANTS, CostsQuery, Selection, UsageQuery
 
 Query = dict[str, Any]
@@ -52,15 +53,15 @@ class ReportView(APIView):
         width = queries.WIDTH_SECONDS[query["bucket_width"]]
         columns = sorted({*more_columns, *(GROUP_COLUMNS[name] for name in query["group_by"] if name in GROUP_COLUMNS)})
         rows &= queries.matching(query, request_caller(self.request))
-        sums = defaultdict(list)
-        for each in reports.sum_usage(buckets[0][0], buckets[-1][1], width, rows, columns) if buckets else ():
+        sums, users = defaultdict(list), queries.users_of(query)
+        for each in reports.sum_usage(buckets[0][0], buckets[-1][1], width, rows, columns, users) if buckets else ():
             sums[int(each.started_at.timestamp())].append(each)
         data = [
             {
                 "object": "bucket",
                 "start_time": start,
                 "end_time": end,
-                "results": list(self.results(sums[reports.floor_to(start, width)], query)),
+                "results": list(self.results(sums[floor_to(start, width)], query)),
             }
             for start, end in buckets
         ]
@@ -99,14 +100,15 @@ class UsageView(ReportView):
 class CostsView(ReportView):
     @extend_schema(parameters=[CostsQuery], responses=BucketPage)
     def get(self, request: Request) -> Response:
-        return self.page(CostsQuery.read_query(request), Q(), ("model", *PRICE_COLUMNS))
+        return self.page(CostsQuery.read_query(request), Q(), ("kind", "model", *PRICE_COLUMNS))
 
     def results(self, sums: list[Rollup], query: Query) -> Iterator[Result]:
         by_item = "line_item" in query["group_by"]
         costs, quantities = Counter[Group](), Counter[Group]()
         for row in sums:
+            prompt_item = "training_tokens" if row.kind == "training" else "input_tokens"
             for item, tokens, price in (
-                (f"{row.model}, input_tokens", row.prompt_tokens - row.cached_tokens, row.input_price),
+                (f"{row.model}, {prompt_item}", row.prompt_tokens - row.cached_tokens, row.input_price),
                 (f"{row.model}, cached_input_tokens", row.cached_tokens, row.cached_input_price),
                 (f"{row.model}, output_tokens", row.generated_tokens, row.output_price),
             ):
@@ -127,7 +129,9 @@ class ExportView(APIView):
     def get(self, request: Request) -> StreamingHttpResponse:
         """One line for each finished request, oldest first."""
         query = Selection.read_query(request)
-        period = reports.started_within(query["start_time"], query.get("end_time", LAST_UNIX_SECOND))
+        period = started_within(query["start_time"], query.get("end_time", LAST_UNIX_SECOND))
         entries = Entry.objects.filter(IS_CLOSED, period, queries.matching(query, request_caller(request)))
+        if (users := queries.users_of(query)) is not None:
+            entries = entries.filter(end_user__in=users)
         headers = {"content-disposition": 'attachment; filename="usage.csv"'}
         return StreamingHttpResponse(export.csv_chunks(entries), "text/csv; charset=utf-8", headers=headers)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from django.db.models import F
 from django.utils import timezone
@@ -17,6 +17,16 @@ from tokenloft_apps.usage import counters
 from tokenloft_apps.usage.models import IS_OPEN, Entry, Tally
 
 DAY, MONTH = "%Y-%m-%d", "%Y-%m"
+
+
+class LimitError(ApiError):
+    """A refusal by one of a key's or a project's limits."""
+
+    def __init__(
+        self, owner: Owner, name: str, message: str, *, code: str = "rate_limit_exceeded", **more: Any
+    ) -> None:
+        super().__init__(429, message, code=code, **more)
+        self.limit = f"{owner}.{name}"
 
 
 class Amount(NamedTuple):
@@ -140,3 +150,10 @@ def is_spend_limit_reached(subject_id: str, cents: int) -> bool:
     tally = Tally.objects.filter(id=tally_id(subject_id, MONTH, timezone.now())).first()
     left = cents * PICODOLLARS_PER_CENT - (tally.cost if tally else 0)
     return left <= 0 or any(left < model.prices.highest_cost(1, 1) for model in ServedModel.objects.all())
+
+
+def unpriced_warning() -> str | None:
+    """For whoever sets a spend limit."""
+    if not (names := [model.name for model in ServedModel.objects.order_by("name") if not any(model.prices)]):
+        return None
+    return f"A spend limit does not bound the use of a model that has no price. These have none: {', '.join(names)}."

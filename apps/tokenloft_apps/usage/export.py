@@ -12,10 +12,10 @@ from tokenloft_apps.tenants.models import ApiKey
 from tokenloft_apps.usage.models import Entry
 
 BATCH_ROWS = 1000
+BYTE_ORDER_MARK = "\N{ZERO WIDTH NO-BREAK SPACE}"  # without it, Excel garbles all but ASCII
 _HEADER = (
-    "\N{ZERO WIDTH NO-BREAK SPACE}"  # without the byte order mark, Excel garbles all but ASCII
     "started_at,request_id,project_id,project_name,api_key_id,api_key_name,kind,model,adapter,outcome,"
-    "input_tokens,input_cached_tokens,output_tokens,cost_usd,first_token_ms,duration_ms,batch\r\n"
+    "input_tokens,input_cached_tokens,output_tokens,cost_usd,first_token_ms,duration_ms,batch,user,reply_id\r\n"
 )
 
 
@@ -27,7 +27,7 @@ def as_text(cell: str) -> str:
 
 def csv_chunks(entries: QuerySet[Entry]) -> Iterator[str]:
     """A query for each chunk, so that a slow download holds no cursor or snapshot open."""
-    yield _HEADER
+    yield BYTE_ORDER_MARK + _HEADER
     rest = entries = entries.order_by("started_at", "id")
     while batch := list(rest[:BATCH_ROWS]):
         yield _lines(batch)
@@ -49,5 +49,6 @@ def _lines(batch: list[Entry]) -> str:
         tokens = (entry.prompt_tokens, entry.cached_tokens, entry.generated_tokens)
         figures = (*tokens, f"{dollars(entry.cost).normalize():f}", entry.first_token_ms, entry.duration_ms)
         started_at = entry.started_at.isoformat(timespec="milliseconds")
-        writer.writerow([started_at, *map(as_text, who + what), *figures, str(entry.batch).lower()])
+        labels = as_text(entry.end_user or ""), entry.reply_id
+        writer.writerow([started_at, *map(as_text, who + what), *figures, str(entry.batch).lower(), *labels])
     return lines.getvalue()

@@ -9,7 +9,7 @@ from django.db import Error
 
 from tokenloft_apps import database
 from tokenloft_apps.registry import replicas
-from tokenloft_apps.usage import metering, recovery
+from tokenloft_apps.usage import metering, recovery, refusals
 from tokenloft_apps.usage.sharing import shared_state
 
 logger = logging.getLogger(__name__)
@@ -36,11 +36,13 @@ class Heartbeat:
         with self._held, suppress(Error):  # without a database, the next server to start does the same
             await database.wait_for_writes()  # settlements that are still queued come first
             await metering.settle_leftovers()
+            await refusals.flush()
             await recovery.reap(replicas.SERVER_ID)
 
     async def _beat(self, trust_leases: bool) -> None:
         await database.write(replicas.renew_lease, replicas.SERVER_ID)
         await metering.settle_leftovers()
+        await refusals.flush()
         if redis := shared_state():  # so that its failure and its return are noticed with no request waiting
             await asyncio.to_thread(redis.exchange, lambda commands: commands.ping())
         for server_id in await database.read(recovery.dead_servers, trust_leases) - {replicas.SERVER_ID}:

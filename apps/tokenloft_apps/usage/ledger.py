@@ -19,7 +19,7 @@ from tokenloft_apps.tenants.models import ApiKey, Project
 from tokenloft_apps.usage import leases
 from tokenloft_apps.usage.allowances import Demand
 from tokenloft_apps.usage.budgets import Amount, Budgets, charge
-from tokenloft_apps.usage.models import IS_OPEN, Entry
+from tokenloft_apps.usage.models import IS_OPEN, Entry, label
 from tokenloft_apps.usage.rates import Rates, require_free_slot
 
 Outcome = Literal["completed", "cancelled", "error", "interrupted"]
@@ -30,12 +30,14 @@ SCARCE_SHARE = 4  # one grant takes at most a quarter of what a budget has left,
 @dataclass(frozen=True, kw_only=True)
 class AdmissionRequest:
     request_id: str
-    kind: Literal["completions", "embeddings"]
+    kind: Literal["completions", "embeddings", "unbilled"]
     model: str
     adapter: str | None = None
     prompt_tokens: int  # each prompt once, whatever n
     max_tokens: tuple[int, ...] = ()  # one for each sequence in the engine
     batch: bool = False
+    user: str = ""
+    reply_id: str | None = None
 
 
 class Admission(NamedTuple):
@@ -59,6 +61,8 @@ class Closing:
     cached_tokens: int = 0
     first_token_ms: int | None = None
     duration_ms: int | None = None
+    queue_ms: int | None = None
+    code: str | None = None
     store: Callable[[], bool] | None = None  # stores a batch line's answer, and says whether it did
 
 
@@ -76,6 +80,8 @@ def open_entry(caller: Caller, request: AdmissionRequest, demand: Demand, server
         adapter=request.adapter or "",
         prompt_tokens=request.prompt_tokens,
         batch=request.batch,
+        end_user=label(request.user) or None,
+        reply_id=request.reply_id,
     )
     entry.prices = prices_of(request.model)
     budgets, rates = Budgets(caller, entry), Rates(caller, entry.started_at, entry.batch)
@@ -120,7 +126,7 @@ def close_entry(closing: Closing) -> bool:
         return False
     leases.give_back(entry)
     reserved = _reserved(entry, entry.granted_tokens)
-    if entry.batch and not (closing.store and closing.store()):  # the line will be run again, or was answered elsewhere
+    if entry.kind == "unbilled" or (entry.batch and not (closing.store and closing.store())):
         charge(entry, Amount(-reserved.tokens, -reserved.cost))
         entry.delete()
         return False
@@ -142,6 +148,8 @@ def close_entry(closing: Closing) -> bool:
         generated_tokens=generated,
         first_token_ms=closing.first_token_ms,
         duration_ms=closing.duration_ms,
+        queue_ms=closing.queue_ms,
+        code=closing.code,
     )
     return True
 

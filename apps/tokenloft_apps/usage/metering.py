@@ -4,9 +4,9 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Literal, Protocol
@@ -16,11 +16,11 @@ from django.db import Error, connection
 from tokenloft_apps import database
 from tokenloft_apps.registry.replicas import SERVER_ID
 from tokenloft_apps.tenants.caller import Caller
-from tokenloft_apps.usage import ledger
+from tokenloft_apps.usage import ledger, rates
 from tokenloft_apps.usage.allowances import Allowance, demand_of, divide
 from tokenloft_apps.usage.ledger import Admission, AdmissionRequest, Closing, Grant, Outcome
 
-__all__ = ["AdmissionRequest", "Control", "Meter", "admit"]
+__all__ = ["AdmissionRequest", "Control", "Meter", "admit", "precheck", "unbilled"]
 
 logger = logging.getLogger(__name__)
 
@@ -43,8 +43,29 @@ class Control(Protocol):
         """End with an error once the allowance is used."""
 
 
+def precheck(caller: Caller) -> None:
+    """Raises ApiError if the key alone shows that every request will be refused. It asks no database."""
+    rates.require_open(caller)
+
+
+@asynccontextmanager
+async def unbilled(caller: Caller) -> AsyncIterator[dict[str, str]]:
+    """Counts work such as tokenizing against the request rate and concurrency. Yields the rates' headers."""
+    precheck(caller)
+    limits = (caller.key_limits, caller.project_limits)
+    if all(each.requests_per_minute is None and each.concurrent_requests is None for each in limits):
+        yield {}
+        return
+    meter = await admit(caller, AdmissionRequest(request_id="", kind="unbilled", model="", prompt_tokens=0))
+    try:
+        yield meter.headers
+    finally:
+        await meter.settle("completed")
+
+
 async def admit(caller: Caller, request: AdmissionRequest) -> "Meter":
     """Take a slot and a first grant, or raise ApiError. The meter must be settled, however the request ends."""
+    precheck(caller)
     started = time.monotonic()
     allowances = [Allowance(max_tokens) for max_tokens in request.max_tokens]
     written: list[Admission] = []
@@ -81,6 +102,7 @@ class Meter:
         self._caller = caller
         self._entry_id = admission.entry_id
         self._sequences = allowances
+        self._capped: set[int] = set()
         self._started = started
         self._first_token_ms: int | None = None
         self._control: Control | None = None
@@ -107,25 +129,46 @@ class Meter:
         elif sequence.is_low and (not was_low or sequence.left <= 0):
             self._call_supplier()
 
+    def was_capped(self, index: int) -> bool:
+        """Whether a budget ran out for this sequence. If it then ends with "length", the budget is what cut it."""
+        return index in self._capped
+
     async def settle(
         self,
         outcome: Literal["completed", "cancelled", "error"],
         cached_tokens: int = 0,
         prompt_tokens: int | None = None,
+        *,
+        queue_seconds: float | None = None,
+        code: str | None = None,
     ) -> None:
         """Bill what was recorded and give back the rest. The first call counts, and cancelling it changes nothing.
 
         It does not raise if the database fails: the entry is in the ledger already, and is closed when that returns.
         """
         with suppress(Error):
-            await self._settle_once(outcome, cached_tokens, prompt_tokens)
+            await self._settle_once(outcome, cached_tokens, prompt_tokens, queue_seconds, code)
 
-    async def deliver(self, store: Callable[[], bool], cached_tokens: int, prompt_tokens: int) -> bool:
+    async def deliver(
+        self,
+        store: Callable[[], bool],
+        cached_tokens: int,
+        prompt_tokens: int,
+        *,
+        queue_seconds: float | None = None,
+        code: str | None = None,
+    ) -> bool:
         """Bills a batch line in the transaction in which `store` keeps its answer. Returns whether both happened."""
-        return await self._settle_once("completed", cached_tokens, prompt_tokens, store)
+        return await self._settle_once("completed", cached_tokens, prompt_tokens, queue_seconds, code, store)
 
     async def _settle_once(
-        self, outcome: Outcome, cached_tokens: int, prompt_tokens: int | None, store: Callable[[], bool] | None = None
+        self,
+        outcome: Outcome,
+        cached_tokens: int,
+        prompt_tokens: int | None,
+        queue_seconds: float | None,
+        code: str | None,
+        store: Callable[[], bool] | None = None,
     ) -> bool:
         if self._settlement is None:
             if self._supplier:
@@ -139,6 +182,8 @@ class Meter:
                 cached_tokens=cached_tokens,
                 first_token_ms=self._first_token_ms,
                 duration_ms=self._elapsed_ms(),
+                queue_ms=None if queue_seconds is None else max(round(queue_seconds * 1000), 0),
+                code=code,
                 store=store,
             )
             self._settlement = _close(closing)
@@ -172,7 +217,7 @@ class Meter:
             ):
                 last_reclaimable, unchanged_since = grant.reclaimable, time.monotonic()
             if not grant.reclaimable or time.monotonic() - unchanged_since > PATIENCE_SECONDS:
-                self._end(control.cap)
+                self._capped.update(self._end(control.cap))
                 return
             # Holders may be on other replicas, so there is nothing to be woken by but this request's own progress.
             with suppress(TimeoutError):
@@ -193,11 +238,15 @@ class Meter:
                 logger.exception("Cannot extend the grant of ledger entry %d", self._entry_id)
         return None
 
-    def _end(self, tell: Callable[[int], None]) -> None:
-        for index, sequence in enumerate(self._sequences):
-            if not sequence.final and sequence.allowed < sequence.max_tokens:
-                sequence.final = True
-                tell(index)
+    def _end(self, tell: Callable[[int], None]) -> list[int]:
+        """Tells the sequences that still want tokens, and returns their indexes."""
+        short = [
+            index for index, each in enumerate(self._sequences) if not each.final and each.allowed < each.max_tokens
+        ]
+        for index in short:
+            self._sequences[index].final = True
+            tell(index)
+        return short
 
 
 def count_leftovers() -> int:

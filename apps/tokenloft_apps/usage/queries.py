@@ -9,13 +9,14 @@ from rest_framework import serializers
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.schemas import Schema, texts, unix_seconds
 from tokenloft_apps.tenants.caller import Caller
-from tokenloft_apps.usage.reports import ceil_to, floor_to
-from tokenloft_apps.usage.rollups import DAY, HOUR, MINUTE
+from tokenloft_apps.usage.models import label
+from tokenloft_apps.usage.periods import DAY, HOUR, MINUTE, ceil_to, floor_to
 
 WIDTH_SECONDS = {"1m": MINUTE, "1h": HOUR, "1d": DAY}
 GROUP_COLUMNS = {
     "project_id": "project_id",
     "api_key_id": "key_id",
+    "user_id": "end_user",
     "model": "model",
     "adapter": "adapter",
     "outcome": "outcome",
@@ -23,7 +24,6 @@ GROUP_COLUMNS = {
 }
 # OpenAI's other groupings. All usage here falls into one group of each.
 GROUP_CONSTANTS = {
-    "user_id": None,
     "service_tier": "default",
     "api_source": "unlabeled",
     "completion_window": "unlabeled",
@@ -37,7 +37,7 @@ class Selection(Schema):
     project_ids = texts(required=False)
     api_key_ids = texts(required=False)
     models = texts(required=False)
-    user_ids = texts(required=False, help_text="Keys belong to no user, so this matches nothing.")
+    user_ids = texts(required=False, help_text="A request's `safety_identifier`, or else its `user`.")
     model_families = texts(required=False, help_text="Models have no family, so this matches nothing.")
     batch = serializers.BooleanField(required=False, allow_null=True)
     api_source = serializers.ChoiceField(["agents_api", "unlabeled"], required=False)
@@ -79,9 +79,13 @@ def matching(query: dict[str, Any], caller: Caller) -> Q:
     rows = Q(**{lookup: query[name] for name, lookup in lookups.items() if name in query})
     if query.get("batch") is not None:
         rows &= Q(batch=query["batch"])
-    if any(map(query.get, ("user_ids", "model_families"))) or query.get("api_source") == "agents_api":
+    if query.get("model_families") or query.get("api_source") == "agents_api":
         rows &= Q(pk__in=[])
     return rows if caller.is_admin else rows & Q(project_id=caller.project_id)
+
+
+def users_of(query: dict[str, Any]) -> list[str] | None:
+    return [label(user) for user in query["user_ids"]] if "user_ids" in query else None
 
 
 def page_of_buckets(query: dict[str, Any]) -> tuple[list[tuple[int, int]], str | None]:

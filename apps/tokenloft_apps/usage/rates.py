@@ -9,6 +9,7 @@ from django.utils import timezone
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.tenants.caller import Caller, Owner
 from tokenloft_apps.usage import counters, leases, windows
+from tokenloft_apps.usage.budgets import LimitError
 from tokenloft_apps.usage.models import Entry
 
 
@@ -78,6 +79,25 @@ class Rates:
             headers[f"x-ratelimit-remaining-{rate.unit}"] = str(max(math.floor(rate.left), 0))
             headers[f"x-ratelimit-reset-{rate.unit}"] = _duration(rate.seconds_to_drain(rate.used))
         return headers
+
+
+def require_open(caller: Caller) -> None:
+    """A limit of 0 lets nothing through, whatever the request and its model's price."""
+    for owner, _, limits in caller.limits_by_owner():
+        for name in ("requests_per_minute", "tokens_per_minute", "concurrent_requests"):
+            if getattr(limits, name) == 0:
+                message = f"This request can never fit, so do not retry it. This {owner}'s {name} limit is 0."
+                raise LimitError(owner, name, message, headers={"x-should-retry": "false"})
+        budgets = {
+            "tokens_per_day": limits.tokens_per_day,
+            "tokens_per_month": limits.tokens_per_month,
+            "spend_limit": limits.spend_limit_cents,
+        }
+        for name, limit in budgets.items():
+            if limit == 0:
+                message = f"This {owner}'s {name} is 0, so a request can never fit. Raise the limit."
+                headers = {"x-should-retry": "false"}
+                raise LimitError(owner, name, message, code=name, kind="insufficient_quota", headers=headers)
 
 
 def require_free_slot(caller: Caller, entry: Entry) -> None:

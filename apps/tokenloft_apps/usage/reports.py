@@ -5,71 +5,73 @@ up, are read from the ledger, so a report takes no longer as the ledger grows.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import UTC
 from typing import Any
 
-from django.db.models import Aggregate, Count, Q, QuerySet, Sum
-from django.db.models.functions import Trunc
+from django.db.models import Count, Expression, F, Q, QuerySet, Sum, TextField, Value
+from django.db.models.functions import Coalesce, Trunc
 
-from tokenloft_apps.usage.models import IS_CLOSED, SUM_COLUMNS, TIME_COLUMNS, TOKEN_COLUMNS, Entry, Rollup
-from tokenloft_apps.usage.rollups import DAY, HOUR, MINUTE, WIDTHS
+from tokenloft_apps.usage.models import IS_CLOSED, SUM_COLUMNS, TIME_COLUMNS, TOKEN_COLUMNS, Entry, Rollup, UserRollup
+from tokenloft_apps.usage.periods import DAY, HOUR, MINUTE, WIDTHS, cover
+from tokenloft_apps.usage.periods import ceil_to as ceil_to
+from tokenloft_apps.usage.periods import floor_to as floor_to
+from tokenloft_apps.usage.rollups import USER_WIDTHS
 
 _UNITS = {MINUTE: "minute", HOUR: "hour", DAY: "day"}
 _OF_ROLLUPS = {name: Sum(name) for name in SUM_COLUMNS}
+_TAKEN_AWAY = {name: Sum(-F(name)) for name in SUM_COLUMNS}
 _OF_ENTRIES = {
     "requests": Count("id"),
     **{name: Sum(name) for name in TOKEN_COLUMNS},
     "timed_requests": Count("first_token_ms"),
     **{name: Sum(name, filter=Q(first_token_ms__isnull=False), default=0) for name in TIME_COLUMNS},
 }
+_NO_USER = Value("", TextField())
 
 
-def floor_to(second: int, width: int) -> int:
-    return second - second % width
+def sum_usage(
+    start: int, end: int, width: int, matching: Q, columns: Sequence[str], users: Sequence[str] | None = None
+) -> list[Rollup]:
+    """Unsaved roll-ups of `width` seconds, one for each set of values that `columns` take in it.
 
+    `columns` are of DIMENSIONS, or "end_user", which is empty for requests that name none. With `users`, only their
+    requests count. Those are summed from the ledger, since not every user has roll-ups.
+    """
+    by_user, others = "end_user" in columns, [name for name in columns if name != "end_user"]
+    entries, entry_user = Entry.objects.filter(IS_CLOSED, matching), Coalesce("end_user", _NO_USER)
 
-def ceil_to(second: int, width: int) -> int:
-    return floor_to(second + width - 1, width)
-
-
-def started_within(start: int, end: int) -> Q:
-    return Q(started_at__gte=datetime.fromtimestamp(start, UTC), started_at__lt=datetime.fromtimestamp(end, UTC))
-
-
-def sum_usage(start: int, end: int, width: int, matching: Q, columns: Sequence[str]) -> list[Rollup]:
-    """Unsaved roll-ups of `width` seconds, in which only `columns` are told apart. Several may share all of them."""
-    entries = Entry.objects.filter(IS_CLOSED, matching)
-
-    def summed(rows: QuerySet[Any], sums: Mapping[str, Aggregate]) -> Any:
-        groups = rows.annotate(bucket=Trunc("started_at", _UNITS[width], tzinfo=UTC)).values("bucket", *columns)
+    def summed(rows: QuerySet[Any], sums: Mapping[str, Expression], user: Expression | F) -> Any:
+        rows = rows.annotate(bucket=Trunc("started_at", _UNITS[width], tzinfo=UTC), user=user if by_user else _NO_USER)
+        groups = rows.values_list("bucket", "user", *others)
         return groups.annotate(**{f"sum_{name}": sums[name] for name in SUM_COLUMNS})
 
-    whole_minutes = started_within(ceil_to(start, MINUTE), floor_to(end, MINUTE))
-    parts = [summed(entries.filter(whole_minutes, rolled_up=False), _OF_ENTRIES)]
-    for seconds, span in _cover(start, end, [each for each in WIDTHS if each <= width]):
-        if seconds:
-            parts.append(summed(Rollup.objects.filter(matching, span, seconds=seconds), _OF_ROLLUPS))
-        else:
-            parts.append(summed(entries.filter(span), _OF_ENTRIES))
+    def parts() -> Iterator[Any]:
+        widths = [] if users is not None else [each for each in (USER_WIDTHS if by_user else WIDTHS) if each <= width]
+        for seconds, span in cover(start, end, widths):
+            if seconds is None:
+                yield summed(
+                    entries.filter(span, Q() if users is None else Q(end_user__in=users)), _OF_ENTRIES, entry_user
+                )
+                continue
+            yield summed(entries.filter(span, rolled_up=False), _OF_ENTRIES, entry_user)
+            yield summed(Rollup.objects.filter(matching, span, seconds=seconds), _OF_ROLLUPS, _NO_USER)
+            if by_user:  # what has no user is the whole, less what has one
+                of_users = UserRollup.objects.filter(matching, span, seconds=seconds)
+                yield summed(of_users, _OF_ROLLUPS, F("end_user"))
+                yield summed(of_users, _TAKEN_AWAY, _NO_USER)
+
+    if not (found := list(parts())):
+        return []
     # One statement sees one snapshot, so an entry that is being rolled up is neither missed nor counted twice.
-    return [
-        Rollup(started_at=row.pop("bucket"), **{name.removeprefix("sum_"): value for name, value in row.items()})
-        for row in parts[0].union(*parts[1:], all=True)
-    ]
-
-
-def _cover(start: int, end: int, widths: Sequence[int]) -> Iterator[tuple[int | None, Q]]:
-    """Spans that tile the range, each with the widest roll-up that fits it, or None for less than a minute."""
-    if start >= end:
-        return
-    if not widths:
-        yield None, started_within(start, end)
-        return
-    *narrower, width = widths
-    first, last = ceil_to(start, width), floor_to(end, width)
-    if first >= last:
-        yield from _cover(start, end, narrower)
-    else:
-        yield from _cover(start, first, narrower)
-        yield width, started_within(first, last)
-        yield from _cover(last, end, narrower)
+    totals: dict[tuple[Any, ...], list[int]] = {}
+    for row in found[0].union(*found[1:], all=True):
+        total = totals.setdefault(row[: -len(SUM_COLUMNS)], [0] * len(SUM_COLUMNS))
+        for position, amount in enumerate(row[-len(SUM_COLUMNS) :]):
+            total[position] += int(amount)
+    rollups = []
+    for (bucket, user, *values), total in totals.items():
+        if total[0]:
+            rollup = Rollup(started_at=bucket, **dict(zip((*others, *SUM_COLUMNS), (*values, *total), strict=True)))
+            rollup.end_user = user
+            rollups.append(rollup)
+    return rollups

@@ -19,6 +19,7 @@ def roll_up() -> None:
 
 @shared_task  # type: ignore[untyped-decorator]
 def apply_retention() -> None:
+    _repeat(rollups.expire_latency_batch)
     if settings.LEDGER_RETENTION_DAYS > 0:
         cutoff = timezone.now() - timedelta(days=settings.LEDGER_RETENTION_DAYS)
         _repeat(lambda: rollups.expire_batch(cutoff))

@@ -1,0 +1,42 @@
+"""Operations that change a large, busy table on PostgreSQL without holding up the replicas that write to it."""
+
+import time
+from typing import Any
+
+from django.db import OperationalError, migrations, transaction
+from django.db.backends.base.schema import BaseDatabaseSchemaEditor
+from django.db.migrations.state import ProjectState
+
+LOCK_NOT_AVAILABLE = "55P03"
+
+
+def lock_ledger(apps: Any, editor: BaseDatabaseSchemaEditor) -> None:
+    """Waits only a moment at a time, as behind a backup: every request queues behind a waiting ALTER TABLE."""
+    while editor.connection.vendor == "postgresql":
+        try:
+            with transaction.atomic():
+                editor.execute("SET LOCAL lock_timeout = '200ms'; LOCK TABLE usage_entry; RESET lock_timeout")
+            return
+        except OperationalError as error:
+            if getattr(error.__cause__, "sqlstate", None) != LOCK_NOT_AVAILABLE:
+                raise
+            time.sleep(1)
+
+
+class AddIndexOnline(migrations.AddIndex):
+    """For a migration that is not atomic. It can be run again after an interruption."""
+
+    def database_forwards(self, app_label: str, editor: Any, from_state: ProjectState, to_state: ProjectState) -> None:
+        model = to_state.apps.get_model(app_label, self.model_name)
+        # A restore runs all migrations in one transaction, where PostgreSQL cannot build concurrently.
+        concurrently = editor.connection.vendor == "postgresql" and not editor.connection.in_atomic_block
+        if not concurrently:
+            editor.execute(f"DROP INDEX IF EXISTS {self.index.name}")
+            editor.add_index(model, self.index)
+            return
+        editor.execute("SET lock_timeout = 0")  # the build waits for older transactions, and blocks none meanwhile
+        try:
+            editor.execute(f"DROP INDEX CONCURRENTLY IF EXISTS {self.index.name}")
+            editor.add_index(model, self.index, concurrently=True)
+        finally:
+            editor.execute("RESET lock_timeout")
