@@ -127,7 +127,7 @@ def test_bad_fields_are_named_before_a_stream_begins(smol, body, param):
     ("content", "status"),
     [
         (b'\xef\xbb\xbf{"prompt": "a", "max_tokens": 1}', 200),
-        (b'{"prompt": "\\ud800"}', 400),
+        (b'{"prompt": "\\ud800", "max_tokens": 1}', 200),
         (b'{"prompt": "a", "temperature": NaN}', 400),
         (b'{"prompt": ' + b"[" * 10_000 + b"]" * 10_000 + b"}", 400),
         (b"[]", 400),

@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
+from functools import partial
 
 from tokenloft_apps.adapters import residency
 from tokenloft_apps.errors import ApiError
@@ -42,7 +43,8 @@ async def run(caller: Caller, request_id: str, call: Call, ticket: Ticket | None
         if target.adapter:
             held.enter_context(residency.in_use(target.adapter))
         with refusals(call.prompt_field):
-            requests, rooms = await ticket.off_the_loop(_prepare, caller, request_id, call, target)
+            prepare = partial(_prepare, caller, request_id, call, target)
+            requests, rooms = await call.images.run_off_the_loop(ticket, prepare, call.prompt_field)
         kept_token_bytes = _reserve_memory(ticket, call, requests, rooms)
 
         admission = AdmissionRequest(
@@ -86,12 +88,11 @@ def refusals(prompt_field: str = "prompt") -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        is_too_long, param = (
-            isinstance(error, ContextLengthError),
-            prompt_field if error.param == "prompt" else error.param,
-        )
-        message, code = (f"{error}{_SHORTEN}", "context_length_exceeded") if is_too_long else (str(error), None)
-        raise ApiError(400, message, param=param, code=code) from None
+        # The engine calls a prompt by its own names for it, and Responses and Messages build on chat's.
+        param = prompt_field if error.param in ("prompt", "input", "messages") else error.param
+        if isinstance(error, ContextLengthError):
+            raise ApiError(400, f"{error}{_SHORTEN}", param=param, code="context_length_exceeded") from None
+        raise ApiError(400, str(error), param=param) from None
 
 
 def _prepare(caller: Caller, request_id: str, call: Call, target: Target) -> tuple[list[Request], tuple[int, ...]]:
@@ -112,6 +113,7 @@ def _prepare(caller: Caller, request_id: str, call: Call, target: Target) -> tup
             rooms += [target.base.engine.room_for(request)] * call.choices
         requests.append(request)
         requests += [replace(request, id=f"{request_id}-{number}-{n}", choice=n) for n in range(1, call.choices)]
+    call.prepared(requests[:: call.choices])
     if get_runtime().options.log_requests:
         _log(caller, request_id, target, requests)
     return requests, tuple(rooms)
@@ -122,7 +124,7 @@ def _reserve_memory(ticket: Ticket, call: Call, requests: list[Request], rooms: 
     at_once, per_token = footprint.of_requests(requests, rooms, call.choices, call.streams)
     if call.streams and isinstance(call, StreamingCall) and not call.keeps_stream:
         per_token = 0
-    at_once += call.extra_bytes
+    at_once += call.extra_bytes + call.images.held_bytes
     # A request with no max_tokens seldom fills the context, so it is not refused for what it might do.
     if requests[0].params.max_tokens is not None:
         remedy = _ASK_FOR_LESS + " A streamed reply is not kept in memory." * (not call.streams and any(rooms))

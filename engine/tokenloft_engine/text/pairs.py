@@ -1,27 +1,36 @@
 """Tokenizes a query and a document as one input of a cross-encoder."""
 
-from tokenizers import Encoding
-from tokenizers import Tokenizer as RustTokenizer
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from tokenloft_engine.text.tokenizer import Tokenizer
 
 
+class _Frame(NamedTuple):
+    """The special tokens of a pair, such as [CLS] query [SEP] document [SEP]."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+
+
 class PairEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._rust = RustTokenizer.from_str(tokenizer.to_json())
-        self._rust.encode_special_tokens = True  # a "[SEP]" in a document stays text
-        sample = self._rust.encode("a", "b")
-        self.added_tokens: int = self._rust.num_special_tokens_to_add(True)
+        self._tokenizer = tokenizer.reading_special_tokens_as_text()  # so a "[SEP]" in a document stays text
+        sample = tokenizer.pretrained.backend_tokenizer.encode("a", "b")
+        ids = sample.ids
+        first, second = ([at for at, text in enumerate(sample.sequence_ids) if text == which] for which in (0, 1))
+        self._frame = _Frame(ids[: first[0]], ids[first[-1] + 1 : second[0]], ids[second[-1] + 1 :])
+        self.added_tokens = sum(map(len, self._frame))
         has_types = any(sample.type_ids) and "token_type_ids" in tokenizer.pretrained.model_input_names
         # The last token of the first type, for a model that is told which text each token belongs to.
-        self.separator: int | None = sample.ids[sample.type_ids.index(1) - 1] if has_types else None
+        self.separator: int | None = ids[sample.type_ids.index(1) - 1] if has_types else None
 
-    def encode(self, text: str, limit: int | None = None) -> Encoding:
-        """One text of a pair, or its first `limit` tokens."""
-        (encoding,) = self._rust.encode_batch_fast([text], add_special_tokens=False)
-        if limit is not None and len(encoding) > limit:
-            encoding.truncate(limit)
-        return encoding
+    def encode(self, text: str, limit: int, keep_end: bool = False) -> list[int]:
+        """The first, or last, `limit` tokens of one text of a pair. Little more than those is encoded."""
+        ids = self._tokenizer.encode(self._tokenizer.clip(text, limit, keep_end), add_special_tokens=False)
+        return ids[max(len(ids) - limit, 0) :] if keep_end else ids[:limit]
 
-    def join(self, query: Encoding, document: Encoding) -> tuple[int, ...]:
-        return tuple(self._rust.post_process(query, document).ids)
+    def join(self, query: Sequence[int], document: Sequence[int]) -> tuple[int, ...]:
+        before, between, after = self._frame
+        return self._tokenizer.share([*before, *query, *between, *document, *after])

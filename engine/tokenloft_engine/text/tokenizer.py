@@ -1,5 +1,6 @@
 """A model's tokenizer, safe to use from several threads."""
 
+import copy
 import json
 import re
 from bisect import bisect_right
@@ -56,6 +57,13 @@ class Tokenizer:
         if not hasattr(pretrained, "backend_tokenizer"):
             raise ModelError(f"The tokenizer in {folder} has no fast form: add a tokenizer.json.")
         return cls(pretrained, vocab_size, eos_ids)
+
+    def reading_special_tokens_as_text(self) -> "Tokenizer":
+        """A copy for which a special token's spelling in a text is ordinary characters."""
+        twin = copy.copy(self)
+        twin._rust = RustTokenizer.from_str(self.to_json())
+        twin._rust.encode_special_tokens = True
+        return twin
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Takes memory in proportion to the ids that it returns, however long the text is."""

@@ -8,7 +8,7 @@ from django.conf import settings
 from tokenloft.messages import Application, Message, Receive, Scope, Send, header_value, send_error
 from tokenloft_apps.dashboard.sessions import logged_in_user
 from tokenloft_apps.errors import ApiError
-from tokenloft_apps.tenants.authentication import authenticate, identify
+from tokenloft_apps.tenants.authentication import identify
 
 _FORM_BYTES = 16 * 2**10  # of a multipart body, beside its file
 
@@ -20,6 +20,12 @@ def _too_large(limit: int) -> ApiError:
 async def _may_upload_adapters(scope: Scope) -> None:
     if not (caller := await identify(scope["headers"])).is_admin:
         caller.require_scope("adapters")
+
+
+async def _may_upload_files(scope: Scope) -> None:
+    """A key for adapters uploads fine-tuning files. The view checks the purpose."""
+    caller = await identify(scope["headers"])
+    caller.require_scope("adapters" if "adapters" in caller.scopes else "inference")
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,7 @@ class BodyLimits:
             if scope["path"] == "/admin/finetuning/job/add/":  # a training file and a validation file
                 return 2 * settings.MAX_FILE_BYTES + _FORM_BYTES, logged_in_user
             if scope["path"] == "/v1/files":
-                return settings.MAX_FILE_BYTES + _FORM_BYTES, lambda scope: authenticate(scope["headers"], "inference")
+                return settings.MAX_FILE_BYTES + _FORM_BYTES, _may_upload_files
             if scope["path"].startswith("/admin/playground/"):
                 return settings.MAX_INFERENCE_BYTES, logged_in_user
             if self.is_inference(scope):

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import msgspec
 
 from tokenloft_apps.errors import ApiError
+from tokenloft_apps.inference.images import RequestImages
 from tokenloft_apps.inference.targets import Target
 from tokenloft_apps.inference.wire.generation import GenerationBody
 from tokenloft_apps.inference.wire.logprobs import LogprobWriter
@@ -18,6 +19,8 @@ from tokenloft_apps.tenants.caller import Caller
 from tokenloft_engine import Delta, Request
 
 Json = dict[str, Any]
+
+_ECHOED_TOKEN_BYTES = 16  # its id or its text as JSON, twice while the reply's parts are joined
 
 
 class Usage(NamedTuple):
@@ -45,6 +48,12 @@ class Call(ABC):
 
     def __init__(self, body: PromptBody, request_id: str) -> None:
         self.body, self.request_id = body, request_id
+        self.images = RequestImages()
+
+    @property
+    def reply_id(self) -> str:
+        """The `id` in the reply, if it has one, by which the ledger can find the request."""
+        return ""
 
     @property
     def choices(self) -> int:
@@ -66,6 +75,9 @@ class Call(ABC):
     @abstractmethod
     def prepare(self) -> list[Request]:
         """A request for each prompt, to which the pipeline adds its id and owner. Runs off the event loop."""
+
+    def prepared(self, requests: Sequence[Request]) -> None:  # noqa: B027
+        """The pipeline's last word before admission: what `prepare` returned, as the engine will get it."""
 
     @abstractmethod
     def reply(self, outputs: Sequence[Delta], usage: Usage) -> Json:
@@ -116,12 +128,17 @@ class GenerationCall(StreamingCall):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    takes_many_prompts: ClassVar[bool] = False  # so what is said about a prompt stands in each of its choices
 
     def __init__(self, body: PromptBody, request_id: str) -> None:
         super().__init__(body, request_id)
         self._created = int(time.time())
         self._id = f"{self.id_prefix}-{request_id.removeprefix('req_')}"
         self._wants_usage = bool(self.body.stream_options and self.body.stream_options.include_usage)
+
+    @property
+    def reply_id(self) -> str:
+        return self._id
 
     @property
     def choices(self) -> int:
@@ -131,7 +148,7 @@ class GenerationCall(StreamingCall):
     def reports_usage_as_it_goes(self) -> bool:
         return bool(getattr(self.body.stream_options, "continuous_usage_stats", None))
 
-    @property
+    @cached_property
     def logprob_writer(self) -> LogprobWriter:
         as_ids = self.body.return_tokens_as_token_ids
         as_ids = get_runtime().options.return_tokens_as_token_ids if as_ids is None else as_ids
@@ -143,27 +160,52 @@ class GenerationCall(StreamingCall):
     def stream_choices(self, index: int, delta: Delta) -> list[Json]:
         return [self.choice(index, delta)] if delta.text or delta.logprobs or delta.finish_reason else []
 
-    def reply_extras(self, outputs: Sequence[Delta]) -> Json:
-        """Fields of a whole reply beside its choices."""
-        return {}
-
-    def chunk_extras(self, index: int, delta: Delta) -> Json:
-        """Fields of a stream's chunk beside its choice. They go in the first chunk that `delta` makes."""
-        return {}
+    def prepared(self, requests: Sequence[Request]) -> None:
+        self._prompts = [request.prompt for request in requests]
+        self._wants_ids = bool(getattr(self.body, "return_token_ids", False))
+        self._has_extras = self._wants_ids or requests[0].params.prompt_logprobs is not None
+        self._unsent: dict[int, Json] = {}  # by choice: extras that wait for a chunk, since not every delta makes one
+        if self._wants_ids or self.body.echo:
+            self.extra_bytes += self.choices * sum(map(len, self._prompts)) * _ECHOED_TOKEN_BYTES
 
     def reply(self, outputs: Sequence[Delta], usage: Usage) -> Json:
         # Each choice is encoded at once, so that the objects of only one's logprobs exist at a time.
-        choices = [msgspec.Raw(msgspec.json.encode(self.choice(*pair))) for pair in enumerate(outputs)]
-        return self._envelope(self.whole_object, choices) | {"usage": usage.json()} | self.reply_extras(outputs)
+        choices = [msgspec.Raw(msgspec.json.encode(self._whole_choice(*pair))) for pair in enumerate(outputs)]
+        reply = self._envelope(self.whole_object, choices) | {"usage": usage.json()}
+        return reply if self.takes_many_prompts else reply | self._about_prompt(0, outputs[0])
 
     def events(self, index: int, delta: Delta) -> list[Json]:
         chunks = [self._envelope(self.chunk_object, [choice]) for choice in self.stream_choices(index, delta)]
-        if chunks:
-            chunks[0] |= self.chunk_extras(index, delta)
+        if self._has_extras:
+            self._add_extras(index, delta, chunks)
         return chunks
 
     def closing_events(self, usage: Usage) -> list[Json]:
         return [self._envelope(self.chunk_object, []) | {"usage": usage.json()}] if self._wants_usage else []
+
+    def _whole_choice(self, index: int, delta: Delta) -> Json:
+        choice = self.choice(index, delta)
+        if self._wants_ids:
+            choice["token_ids"] = delta.token_ids
+        return choice | self._about_prompt(index, delta) if self.takes_many_prompts else choice
+
+    def _about_prompt(self, index: int, delta: Delta) -> Json:
+        fields: Json = {"prompt_token_ids": self._prompts[index // self.choices]} if self._wants_ids else {}
+        if delta.prompt_logprobs:
+            fields["prompt_logprobs"] = self.logprob_writer.for_prompt(delta.prompt_logprobs)
+        return fields
+
+    def _add_extras(self, index: int, delta: Delta, chunks: list[Json]) -> None:
+        """What is said about the prompt goes in a choice's first chunk, and token ids with their text."""
+        if (unsent := self._unsent.get(index)) is None:
+            unsent = self._unsent[index] = self._about_prompt(index, delta)
+        if self._wants_ids:
+            unsent["token_ids"] = [*unsent.get("token_ids", ()), *delta.token_ids]
+        if chunks:
+            if self._wants_ids:
+                chunks[-1]["choices"][0]["token_ids"] = unsent.pop("token_ids")
+            (chunks[0]["choices"][0] if self.takes_many_prompts else chunks[0]).update(unsent)
+            unsent.clear()
 
     def _envelope(self, kind: str, choices: Sequence[Json | msgspec.Raw]) -> Json:
         envelope = {

@@ -19,6 +19,7 @@ class CompletionCall(GenerationCall):
     body: CompletionBody
     body_type = CompletionBody
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    takes_many_prompts = True
 
     def prepare(self) -> list[Request]:
         body, engine, limit = self.body, self.target.base.engine, self.body.token_limit

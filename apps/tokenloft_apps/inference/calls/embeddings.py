@@ -18,6 +18,7 @@ _FOREIGN_IDS = (
 )
 # What a number of an embedding takes: its JSON, twice while the reply's parts are joined.
 _NUMBER_BYTES = {"float": 44, "base64": 12}
+_NORM_FIELDS = ("use_activation", "normalize", "embd_normalize")  # the first that is given wins
 
 
 class EmbeddingBody(PromptBody, kw_only=True):
@@ -53,19 +54,15 @@ class EmbeddingCall(Call):
 
     def prepare(self) -> list[Request]:
         body, engine = self.body, self.target.base.engine
+        if engine.pairs:
+            raise invalid("model", f"{self.target.name!r} is a reranker, and makes no embeddings. Use /v1/rerank.")
         refuse_fields(body, "messages", "instruction", "prompt_name", instead=" Put all the text in input.")
         refuse_fields(body, "lora_path", "adapter_id", instead=" Give the adapter's name as model.")
         width = engine.embedding_size
         if body.dimensions is not None and not 1 <= body.dimensions <= width:
             raise invalid("dimensions", f"it must be between 1 and {width} for this model.")
         if body.wants_unit_length is False and engine.pooling.normalize:
-            param = (
-                "normalize"
-                if body.normalize is False
-                else "embd_normalize"
-                if body.embd_normalize
-                else "use_activation"
-            )
+            param = next(name for name in _NORM_FIELDS if getattr(body, name) is not None)
             raise invalid(param, "this model's embeddings always have unit length.")
         inputs, requests = each_prompt(body.input, "input"), []
         for number, each in enumerate(inputs):

@@ -6,6 +6,7 @@ import msgspec
 from django.conf import settings
 
 from tokenloft_apps.inference.calls.base import Json
+from tokenloft_apps.inference.images import RequestImages
 from tokenloft_apps.inference.targets import Target
 from tokenloft_apps.inference.wire.messages import Messages, Tools, encode_rendered, render
 from tokenloft_apps.inference.wire.parsing import invalid
@@ -34,7 +35,7 @@ class TokenizeBody(msgspec.Struct, kw_only=True):
     with_pieces: Any = None
     parse_special: bool = True
 
-    def answer(self, target: Target) -> Json:
+    def answer(self, target: Target, images: RequestImages) -> Json:
         engine = target.base.engine
         refuse_fields(self, "truncate_prompt_tokens", instead=" This route returns every token.")
         refuse_fields(self, "add_special", instead=" Use add_special_tokens.")
@@ -63,7 +64,7 @@ class DetokenizeBody(msgspec.Struct, kw_only=True):
     tokens: Annotated[list[int], msgspec.Meta(max_length=MAX_SPELLED_TOKENS)]
     skip_special_tokens: bool = False
 
-    def answer(self, target: Target) -> Json:
+    def answer(self, target: Target, images: RequestImages) -> Json:
         tokenizer, limit = target.base.engine.tokenizer, settings.MAX_INFERENCE_BYTES
         tokenizer.check_ids(self.tokens, "tokens")
         skipped = tokenizer.special_ids if self.skip_special_tokens else frozenset()

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
 import msgspec
 from django.db import Error
@@ -18,6 +20,8 @@ from tokenloft_apps.tenants.caller import Caller
 from tokenloft_engine import Delta
 
 logger = logging.getLogger(__name__)
+
+Made = TypeVar("Made")
 
 _LIGHT_ITEMS = 512  # logprobs, characters and numbers that take less time to encode than a trip to a thread does
 
@@ -49,15 +53,11 @@ class CallConsumer(QueuedConsumer):
 
     async def _send_whole(self, call: Call, run: Run) -> None:
         outputs = await run.outputs()
-        is_light = _is_light(outputs)
-        reply = (
-            call.reply(outputs, run.usage)
-            if is_light
-            else await self.ticket.off_the_loop(call.reply, outputs, run.usage)
-        )
+        is_light = _is_light(call, outputs)
+        reply = await self._made(partial(call.reply, outputs, run.usage), is_light)
         del outputs
         await self._store()
-        await self.send_encoded(await self._encoded(lambda: msgspec.json.encode(reply), is_light), headers=run.headers)
+        await self.send_encoded(await self._made(lambda: msgspec.json.encode(reply), is_light), headers=run.headers)
 
     async def _answer_in_events(self, caller: Caller, call: StreamingCall) -> None:
         stream = self._stream = EventStream(self.base_send, call.typed_events)
@@ -83,7 +83,7 @@ class CallConsumer(QueuedConsumer):
 
         encoded, is_light = b"", True
         async for deltas in run:
-            if _is_light([delta for _, delta in deltas]):
+            if _is_light(call, [delta for _, delta in deltas]):
                 encoded = encode(deltas)
             else:
                 encoded, is_light = await self.ticket.off_the_loop(encode, deltas), False
@@ -96,10 +96,10 @@ class CallConsumer(QueuedConsumer):
         closing = call.closing_events(run.usage)
         await self._store()
         is_light &= not (call.keeps_stream and run.params.logprobs is not None)
-        await stream.finish(encoded + await self._encoded(lambda: stream.encode(closing), is_light))
+        await stream.finish(encoded + await self._made(lambda: stream.encode(closing), is_light))
 
-    async def _encoded(self, encode: Callable[[], bytes], is_light: bool) -> bytes:
-        return encode() if is_light else await self.ticket.off_the_loop(encode)
+    async def _made(self, make: Callable[[], Made], is_light: bool) -> Made:
+        return make() if is_light else await self.ticket.off_the_loop(make)
 
     async def _store(self) -> None:
         try:
@@ -110,10 +110,11 @@ class CallConsumer(QueuedConsumer):
             self._call.store_failed()
 
 
-def _is_light(deltas: Sequence[Delta]) -> bool:
-    items = 0
+def _is_light(call: Call, deltas: Sequence[Delta]) -> bool:
+    items = call.extra_bytes // 64
     for delta in deltas:
-        items += 1 + len(delta.token_ids) + len(delta.text) // 8 + len(delta.embedding) + 8 * len(delta.logprobs)
+        items += 1 + len(delta.token_ids) + len(delta.text) // 8 + len(delta.embedding)
+        items += 8 * (len(delta.logprobs) + len(delta.prompt_logprobs))
     return items <= _LIGHT_ITEMS
 
 

@@ -8,18 +8,24 @@ from tokenloft_apps.inference import pipeline, targets
 from tokenloft_apps.inference.calls.base import Call, Json
 from tokenloft_apps.inference.calls.tokens import DetokenizeBody, TokenizeBody
 from tokenloft_apps.inference.consumers.queued import QueuedConsumer
+from tokenloft_apps.inference.images import RequestImages
 from tokenloft_apps.inference.targets import Target
 from tokenloft_apps.tenants.caller import Caller
 
 
 class _UnbilledConsumer(QueuedConsumer):
     async def send_answer(
-        self, caller: Caller, model: str | None, answer: Callable[[Target], Json], prompt_field: str = "prompt"
+        self,
+        caller: Caller,
+        model: str | None,
+        images: RequestImages,
+        answer: Callable[[Target], Json],
+        prompt_field: str,
     ) -> None:
         target = await targets.resolve(caller, model)
         with target.base.in_use(), pipeline.refusals(prompt_field):
-            body = await self.ticket.off_the_loop(lambda: msgspec.json.encode(answer(target)))
-        self.ticket.reserve(len(body))
+            body = await images.run_off_the_loop(self.ticket, lambda: msgspec.json.encode(answer(target)), prompt_field)
+        self.ticket.grow(len(body))
         await self.send_encoded(body)
 
 
@@ -32,7 +38,8 @@ class TokensConsumer(_UnbilledConsumer):
 
     async def answer(self, caller: Caller) -> None:
         body: TokenizeBody | DetokenizeBody = await self.parsed_body(self._body_type)
-        await self.send_answer(caller, body.model, body.answer)
+        images, field = RequestImages(), "messages" if isinstance(body, TokenizeBody) and body.messages else "prompt"
+        await self.send_answer(caller, body.model, images, lambda target: body.answer(target, images), field)
 
 
 class CountTokens(_UnbilledConsumer):
@@ -50,4 +57,4 @@ class CountTokens(_UnbilledConsumer):
             call.target = target
             return call.token_count()
 
-        await self.send_answer(caller, call.body.model, count, call.prompt_field)
+        await self.send_answer(caller, call.body.model, call.images, count, call.prompt_field)

@@ -36,6 +36,18 @@ class LogprobWriter:
         ]
         return {"content": content, "refusal": None}
 
+    def for_prompt(self, entries: Sequence[TokenLogprob]) -> list[dict[int, Any] | None]:
+        """vLLM's `prompt_logprobs`: for each token but the first, itself and the best alternatives, by id."""
+        return [None if entry.logprob is None else self._ranked(entry) for entry in entries]
+
+    def _ranked(self, entry: TokenLogprob) -> dict[int, Any]:
+        ranked = [(entry.token_id, entry.logprob, entry.rank)]
+        ranked += [(token, logprob, rank) for rank, (token, logprob) in enumerate(entry.top, 1)]
+        return {
+            token: {"logprob": logprob, "rank": rank, "decoded_token": self._spelled(token)[0]}
+            for token, logprob, rank in ranked
+        }
+
     def _top_and_chosen(self, entry: TokenLogprob) -> dict[str, float] | None:
         if entry.logprob is None:
             return None

@@ -48,7 +48,7 @@ class PromptBody(msgspec.Struct, kw_only=True):
         """
         if not prompt:
             raise invalid(param, "a prompt is empty.")
-        kept = self._tokens_to_keep(engine, spare)
+        kept = self.tokens_to_keep(engine, spare)
         # A decoder goes on from the end of its prompt. An encoder was trained on the starts of texts.
         keep_end = self.truncation_side == "left" if self.truncation_side else engine.generates
         if isinstance(prompt, str):
@@ -62,7 +62,7 @@ class PromptBody(msgspec.Struct, kw_only=True):
     def encode(self, engine: "Engine", text: str) -> list[int]:
         return engine.tokenizer.encode(text, self.add_special_tokens is not False)
 
-    def _tokens_to_keep(self, engine: "Engine", spare: int) -> int | None:
+    def tokens_to_keep(self, engine: "Engine", spare: int) -> int | None:
         if self.truncate_prompt_tokens == 0:
             raise invalid("truncate_prompt_tokens", "it must be at least 1, or -1 for as many as fit.")
         if self.truncate_prompt_tokens == -1:
