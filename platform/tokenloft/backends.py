@@ -1,9 +1,9 @@
-"""Django's settings for the database and the file storage, each from one URL."""
+"""The settings for the database, Redis and the file storage, each from one URL."""
 
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import environ
 from django.core.exceptions import ImproperlyConfigured
@@ -51,6 +51,20 @@ def _postgresql_options(pool_size: int, timeout: float) -> dict[str, Any]:
             "reconnect_timeout": 1,  # the pool's back-off would otherwise grow to minutes during an outage
         },
     }
+
+
+def redis_url(url: str) -> str:
+    """One spelling that redis-py and Celery both read. Celery would trust any certificate unless the URL says not to."""
+    if url and not url.startswith(("redis://", "rediss://")):
+        raise ImproperlyConfigured("REDIS_URL must start with redis:// or rediss://.")
+    if not url.startswith("rediss://"):
+        return url
+    address, _, query = url.partition("?")
+    options = dict(parse_qsl(query))
+    options["ssl_cert_reqs"] = options.get("ssl_cert_reqs", "required").lower().removeprefix("cert_")
+    if options["ssl_cert_reqs"] not in ("required", "optional", "none"):
+        raise ImproperlyConfigured("REDIS_URL must have an ssl_cert_reqs of required, optional or none.")
+    return f"{address}?{urlencode(options)}"
 
 
 def storage_settings(url: str) -> dict[str, Any]:

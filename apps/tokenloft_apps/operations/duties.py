@@ -11,8 +11,8 @@ from tokenloft_apps.usage.heartbeat import Heartbeat
 
 
 class Duties:
-    def __init__(self, runtime: Runtime, port: int) -> None:
-        self._runtime, self._port = runtime, port
+    def __init__(self, runtime: Runtime, port: int, url: str = "", group: str = "") -> None:
+        self._runtime, self._port, self._url, self._group = runtime, port, url, group
         self._heartbeat = Heartbeat()
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -20,7 +20,7 @@ class Duties:
         database.patience_seconds = settings.DATABASE_TIMEOUT_SECONDS
         await self._heartbeat.start()
         await database.read(reporter.warn_of_what_is_not_shared)
-        loops = [reporter.keep_reporting(self._runtime, self._port), *schedule.loops()]
+        loops = [reporter.keep_reporting(self._runtime, self._port, self._url, self._group), *schedule.loops()]
         self._tasks = [asyncio.create_task(loop) for loop in loops]
 
     async def stop(self) -> None:

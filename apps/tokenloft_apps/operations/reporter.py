@@ -34,7 +34,7 @@ def engine_figures(runtime: Runtime) -> list[dict[str, Any]]:
     return figures
 
 
-async def keep_reporting(runtime: Runtime, port: int) -> None:
+async def keep_reporting(runtime: Runtime, port: int, url: str = "", group: str = "") -> None:
     """Runs until it is cancelled. A report that fails is logged, and the next one is tried as usual."""
     address, started_at, speed = f"{socket.gethostname()}:{port}", timezone.now(), _Speed()
     while True:
@@ -42,6 +42,8 @@ async def keep_reporting(runtime: Runtime, port: int) -> None:
             replica = Replica(
                 id=SERVER_ID,
                 address=address,
+                url=url,
+                group=group,
                 version=__version__,
                 state=_state(runtime),
                 started_at=started_at,

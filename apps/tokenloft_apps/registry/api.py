@@ -3,22 +3,29 @@
 from decimal import Decimal
 from typing import Any
 
-from drf_spectacular.utils import extend_schema
+from drf_spectacular.utils import extend_schema, extend_schema_field
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from tokenloft_apps.paging import PageQuery, list_of, page_by_age
-from tokenloft_apps.registry import services
-from tokenloft_apps.registry.models import DTYPES, ServedModel
-from tokenloft_apps.registry.prices import MAX_PRICE, PRICE_DECIMALS, Prices, dollars_per_million
+from tokenloft_apps.registry import services, stand_ins
+from tokenloft_apps.registry.models import DTYPES, ENGINE_COLUMNS, ServedModel
+from tokenloft_apps.registry.prices import MAX_PRICE, PRICE_DECIMALS
+from tokenloft_apps.registry.validation import CHOICES, MAX_IDLE_SECONDS
 from tokenloft_apps.schemas import ClosedSchema, Deleted, Schema, UnixTime, constant, texts
 from tokenloft_apps.tenants.permissions import request_actor
+
+SOURCE_HELP = "A hub id, owner/repo:Q4_K_M for one GGUF file of it, or a folder or GGUF file on the server."
 
 
 def _price() -> serializers.DecimalField:
     return serializers.DecimalField(13, PRICE_DECIMALS, min_value=Decimal(0), max_value=MAX_PRICE, required=False)
+
+
+def _choice(column: str, help_text: str) -> serializers.ChoiceField:
+    return serializers.ChoiceField(CHOICES[column], required=False, allow_null=True, help_text=help_text)
 
 
 class PricesObject(ClosedSchema):
@@ -27,27 +34,51 @@ class PricesObject(ClosedSchema):
     input = _price()
     cached_input = _price()
     output = _price()
-
-    def to_representation(self, instance: Prices) -> dict[str, Any]:
-        return {name: dollars_per_million(price) for name, price in instance._asdict().items()}
+    training = _price()
 
 
 class ModelChange(Schema):
-    """A new `source`, `max_model_len`, `dtype` or `chat_template` reloads the model. Null resets the last three."""
+    """A change to `source`, or to a field from `max_model_len` to `reasoning_parser`, reloads the model.
 
-    source = serializers.CharField(required=False, max_length=1000, help_text="A hub id, or a folder on the server.")  # type: ignore[assignment]
+    Null resets a field to what the server's flags say.
+    """
+
+    source = serializers.CharField(required=False, max_length=1000, help_text=SOURCE_HELP)  # type: ignore[assignment]
     aliases = texts(required=False, help_text="Its other names, sent whole.")
     max_model_len = serializers.IntegerField(
         min_value=1, max_value=services.MAX_CONTEXT_LENGTH, required=False, allow_null=True
     )
     dtype = serializers.ChoiceField(DTYPES, required=False, allow_null=True)
     chat_template = serializers.CharField(required=False, allow_null=True, trim_whitespace=False, help_text="Jinja.")
+    quantization = _choice("quantization", "At load. `none` overrides the server's flag.")
+    model_impl = _choice("model_impl", "`auto` prefers Tokenloft's own implementation to transformers'.")
+    revision = serializers.CharField(required=False, allow_null=True, help_text="A commit, tag or branch on the hub.")
+    tool_call_parser = _choice("tool_call_parser", "Only where the chat template does not show the format.")
+    reasoning_parser = _choice("reasoning_parser", "The same, for reasoning.")
+    sampling_defaults = serializers.JSONField(
+        required=False, allow_null=True, help_text="`auto` for those of generation_config.json, or an object."
+    )
+    on_demand = serializers.BooleanField(required=False, help_text="Load it at its first request, not at once.")
+    idle_seconds = serializers.IntegerField(
+        min_value=1,
+        max_value=MAX_IDLE_SECONDS,
+        required=False,
+        allow_null=True,
+        help_text="An on-demand model is unloaded after so long without a request. Null: only to make room.",
+    )
+    replica_groups = texts(required=False, allow_null=True, help_text="The groups that load it. Empty: every replica.")
+    stands_in_for = texts(
+        required=False,
+        allow_null=True,
+        help_text="It serves the adapters of these weights too, as a quantized copy of them may. Each is the name, "
+        "source or fingerprint of a model that has been loaded here. Sent whole, and emptied by a new `source`.",
+    )
+    trainable = serializers.BooleanField(
+        required=False, allow_null=True, help_text="Whether projects may fine-tune it. Null: only on one machine."
+    )
     prices = PricesObject(required=False)
     enabled = serializers.BooleanField(required=False, help_text="False unloads the model, and keeps its settings.")
     reload = serializers.BooleanField(default=False, help_text="Load it anew, also after a failure.")
-
-    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        return attrs | {name: attrs[name] or "" for name in ("dtype", "chat_template") if name in attrs}
 
 
 class NamedModelChange(ModelChange):
@@ -56,11 +87,18 @@ class NamedModelChange(ModelChange):
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         if attrs.setdefault("name", attrs.get("source")) is None:
             raise serializers.ValidationError({"source": ["Send a hub id or a folder."]})
-        return super().validate(attrs)
+        return attrs
+
+
+class OriginalObject(Schema):
+    fingerprint = serializers.CharField()
+    name = serializers.CharField()
+    source = serializers.CharField()  # type: ignore[assignment]
+    problem = serializers.CharField(allow_null=True, help_text="Why the model does not take its adapters after all.")
 
 
 class ModelObject(Schema):
-    """`status` and the three fields after it are those of the replica that answers."""
+    """`status` and the three fields after it are the answering replica's, or a holder's if it is placed elsewhere."""
 
     object = constant("organization.model")
     id = serializers.CharField(source="name")
@@ -70,19 +108,43 @@ class ModelObject(Schema):
     max_model_len = serializers.IntegerField(allow_null=True)
     dtype = serializers.CharField(allow_null=True)
     chat_template = serializers.CharField(allow_null=True)
-    prices = PricesObject()
+    quantization = serializers.CharField(allow_null=True)
+    model_impl = serializers.CharField(allow_null=True)
+    revision = serializers.CharField(allow_null=True)
+    tool_call_parser = serializers.CharField(allow_null=True)
+    reasoning_parser = serializers.CharField(allow_null=True)
+    sampling_defaults = serializers.JSONField(allow_null=True)
+    on_demand = serializers.BooleanField()
+    idle_seconds = serializers.IntegerField(allow_null=True)
+    replica_groups = texts()
+    fingerprint = serializers.CharField(read_only=True, allow_null=True, help_text="Null until it has been loaded.")
+    stands_in_for = texts(help_text="The fingerprints of `originals`.")
+    originals = serializers.SerializerMethodField()
+    trainable = serializers.BooleanField(allow_null=True)
+    prices = PricesObject(read_only=True)
     enabled = serializers.BooleanField()
     from_flag = serializers.BooleanField(help_text="Served only by processes that are given its flag.")
     created_at = UnixTime()
-    status = serializers.CharField(read_only=True, help_text="`loading`, `ready`, `failed` or `disabled`.")
+    status = serializers.CharField(read_only=True, help_text="`loading`, `ready`, `idle`, `failed` or `disabled`.")
     stage = serializers.CharField(read_only=True, allow_null=True, help_text="Such as `downloading` or `draining`.")
     progress = serializers.FloatField(read_only=True, allow_null=True, help_text="Of the stage, from 0 to 1.")
     reason = serializers.CharField(read_only=True, allow_null=True, help_text="Why it failed.")
+    warnings = texts(read_only=True, help_text="About the change that this reply answers.")
+
+    @extend_schema_field(OriginalObject(many=True))
+    def get_originals(self, model: ServedModel) -> Any:
+        described = [each | {"problem": stand_ins.mismatch(model, each)} for each in model.originals]
+        return OriginalObject(described, many=True).data
 
     def to_representation(self, instance: ServedModel) -> dict[str, Any]:
-        settings = {"dtype": instance.dtype or None, "chat_template": instance.chat_template or None}
-        status = services.status_of(instance.name)
-        return {**super().to_representation(instance), "aliases": instance.names[1:], **settings, **status}
+        return {
+            **super().to_representation(instance),
+            **{column: getattr(instance, column) or None for column in ENGINE_COLUMNS},
+            "aliases": instance.names[1:],
+            "fingerprint": instance.facts and instance.facts["fingerprint"],
+            "prices": services.prices_per_million(instance),
+            **services.served_status(instance),
+        }
 
 
 def _update(request: Request, name: str, change: dict[str, Any]) -> Response:

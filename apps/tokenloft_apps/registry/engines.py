@@ -1,18 +1,23 @@
 """Makes an engine beside those that are serving, and gives its memory back when it is no longer wanted."""
 
 import asyncio
+import copy
 import ctypes
 import gc
+import hashlib
+import json
 import logging
 import threading
+import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+from tokenloft_apps.registry.catalog import ModelFacts
 from tokenloft_engine import EngineConfig, ModelError
 
 if TYPE_CHECKING:
@@ -22,11 +27,19 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 Report = Callable[[str, float | None], None]  # a stage, and how much of it is done
 
+WARMING_UP = "warming up"  # the last stage of a load
+
 _importing = threading.Lock()  # torch and transformers cannot be imported by two threads at once
 _building = threading.Lock()  # one at a time, or two models would both count on the same free memory
 
 
-async def load(source: str, config: EngineConfig, report: Report) -> "Engine":
+class Built(NamedTuple):
+    engine: "Engine"
+    facts: ModelFacts
+    seconds: float  # that building took, which is what loading the model again would cost
+
+
+async def load(source: str, config: EngineConfig, report: Report) -> Built:
     """Raises ModelError with the reason. If it is cancelled, the work stops at its next report."""
     abandoned = threading.Event()
 
@@ -46,7 +59,7 @@ def give_back(engine: "weakref.ref[Engine] | None" = None) -> None:
     from tokenloft_engine.execution.memory import reclaim
 
     reclaim()
-    if engine and engine():  # it was there at start-up, which froze all objects out of the collector's sight
+    if engine and engine():  # the collector skips the objects that were frozen at start-up, such as this engine
         gc.unfreeze()
         reclaim()
         gc.freeze()
@@ -54,20 +67,21 @@ def give_back(engine: "weakref.ref[Engine] | None" = None) -> None:
         trim(0)
 
 
-def _load(source: str, config: EngineConfig, report: Report) -> "Engine":
+def _load(source: str, config: EngineConfig, report: Report) -> Built:
     with _importing:
         import_module("tokenloft_engine.engine")
-    from tokenloft_engine.checkpoints.hub import fetch_model
+    from tokenloft_engine.loading import download
 
     logger.info("Loading %s", source)
     try:
         report("fetching", None)
-        folder = fetch_model(source, lambda done, total: report("downloading", done / max(total, 1)))
+        files = download(source, config, lambda done, total: report("downloading", done / max(total, 1)))
         report("waiting for its turn", None)
         with _building:
-            engine = _build(folder, config, report)
+            started = time.monotonic()
+            engine = _build(source, config, report)
     except ModelError as error:
-        failure = type(error)(str(error))  # without the traceback, which holds the weights read so far
+        failure = copy.copy(error)  # the copy has no traceback, which would keep the weights read so far in memory
     except Exception as error:  # a checkpoint can be wrong in more ways than the engine knows
         logger.exception("Loading %s failed", source)
         failure = ModelError(f"{type(error).__name__}: {str(error)[:500]}")
@@ -76,22 +90,50 @@ def _load(source: str, config: EngineConfig, report: Report) -> "Engine":
             logger.warning("%s has no chat template, so chat uses a plain one. Set --chat-template.", source)
         sizes = engine.max_model_len, engine.stats().kv_tokens
         logger.info("Loaded %s: %s back end, context %d, KV cache %d", source, engine.backend_name, *sizes)
-        return engine
+        return Built(engine, _facts(source, files, config, engine), time.monotonic() - started)
     give_back()
     raise failure
 
 
-def _build(folder: Path, config: EngineConfig, report: Report) -> "Engine":
+def _build(source: str, config: EngineConfig, report: Report) -> "Engine":
     from tokenloft_engine import Engine
 
     report("reading weights", 0.0)
-    engine = Engine.load(folder, config, lambda done, total: report("reading weights", done / max(total, 1)))
-    report("warming up", None)
+    engine = Engine.load(source, config, lambda done, total: report("reading weights", done / max(total, 1)))
+    report(WARMING_UP, None)
     engine.warm_up()
     if engine.generates:
         engine.grammars.prepare()
-    report("warming up", 1.0)
+    report(WARMING_UP, 1.0)
     return engine
+
+
+def _facts(source: str, files: Path, config: EngineConfig, engine: "Engine") -> ModelFacts:
+    local = Path(source).expanduser()
+    return ModelFacts(
+        source=str(local.resolve()) if local.exists() else source,
+        revision=None if local.exists() else _commit_of(files),
+        fingerprint=engine.fingerprint,
+        shapes=_described(getattr(engine.adapters, "shapes", {})),
+        generates=engine.generates,
+        max_model_len=engine.max_model_len,
+        max_lora_rank=config.max_lora_rank,
+        chat_template=config.chat_template,
+        dtype=config.dtype,
+        quantization=config.quantization,
+    )
+
+
+def _commit_of(files: Path) -> str | None:
+    """The hub's cache keeps a commit's files under snapshots/<commit>."""
+    return next((folder.name for folder in (files, *files.parents) if folder.parent.name == "snapshots"), None)
+
+
+def _described(shapes: Mapping[str, tuple[int, int]]) -> str:
+    """The counts are for the operator to read, and the digest tells any two layouts apart."""
+    digest = hashlib.sha256(json.dumps(sorted(shapes.items())).encode()).hexdigest()[:16]
+    weights = sum(outputs * inputs for outputs, inputs in shapes.values())
+    return f"{len(shapes)} matrices of {weights:,} weights ({digest})"
 
 
 async def _in_daemon_thread(work: Callable[[], Result]) -> Result:

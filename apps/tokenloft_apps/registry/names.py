@@ -4,7 +4,8 @@ from django.dispatch import Signal
 
 from tokenloft_apps.errors import ApiError
 
-# Sent with `name` and `param` before a model takes a name. A receiver refuses it by raising ApiError.
+# Sent with `name` and `param` before a model takes a name. A receiver refuses it by raising ApiError,
+# or returns a warning for the operator, or None.
 model_name_claimed = Signal()
 
 
@@ -16,5 +17,7 @@ def name_taken(
     )
 
 
-def model_not_found(name: str, reason: str = "does not exist, or this key may not use it") -> ApiError:
-    return ApiError(404, f"The model {name[:200]!r} {reason}.", param="model", code="model_not_found")
+def model_not_found(
+    name: str, reason: str = "does not exist, or this key may not use it", param: str = "model"
+) -> ApiError:
+    return ApiError(404, f"The model {name[:200]!r} {reason}.", param=param, code="model_not_found")

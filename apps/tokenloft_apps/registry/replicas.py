@@ -8,6 +8,7 @@ from django.conf import settings
 from django.utils import timezone
 
 from tokenloft_apps import __version__
+from tokenloft_apps.registry.catalog import Peer
 from tokenloft_apps.registry.models import Replica
 
 SERVER_ID = secrets.token_hex(16)  # the id of this process's Replica, by which the ledger knows its open entries
@@ -16,6 +17,16 @@ SERVER_ID = secrets.token_hex(16)  # the id of this process's Replica, by which 
 def alive() -> list[Replica]:
     expired = timezone.now() - timedelta(seconds=settings.LEASE_SECONDS)
     return list(Replica.objects.filter(seen_at__gt=expired).order_by("started_at"))
+
+
+def peers() -> tuple[Peer, ...]:
+    return tuple(
+        Peer(
+            each.id, each.url, each.state == "ready", each.models, frozenset(engine["name"] for engine in each.engines)
+        )
+        for each in alive()
+        if each.id != SERVER_ID
+    )
 
 
 def renew_lease(server_id: str) -> None:

@@ -1,15 +1,19 @@
 """The engines of this process, and whether it is fit to serve."""
 
+import asyncio
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, TypedDict
+from typing import TYPE_CHECKING, Protocol
 
 from django.apps import apps
 from django.conf import settings
 
 from tokenloft_apps.errors import ApiError
+from tokenloft_apps.registry.catalog import Catalog
+from tokenloft_apps.registry.statuses import DISABLED as DISABLED
+from tokenloft_apps.registry.statuses import ModelStatus as ModelStatus
 
 if TYPE_CHECKING:  # imported late, so that commands which serve nothing never load torch
     from tokenloft_engine import Engine, EngineLoop
@@ -23,25 +27,15 @@ class Options:
     max_queued_requests: int = 1024  # for each project, running ones included
 
 
-class ModelStatus(TypedDict):
-    """How far this process is with a model. Plain data, which the API and the record of replicas pass on as it is."""
-
-    status: Literal["loading", "ready", "failed", "disabled"]
-    stage: str | None
-    progress: float | None  # of the stage, from 0 to 1
-    reason: str | None
-
-
-DISABLED = ModelStatus(status="disabled", stage=None, progress=None, reason=None)
-
-
 @dataclass(eq=False)
 class LoadedModel:
     names: tuple[str, ...]  # the first is the one that the ledger uses
     source: str
     engine: "Engine"
     created: int = field(default_factory=lambda: int(time.time()))
+    sampling_defaults: Mapping[str, float | int] = field(default_factory=dict)  # by SamplingParams' names
     open_requests: int = 0
+    last_used: float = field(default_factory=time.monotonic)
 
     @property
     def name(self) -> str:
@@ -55,10 +49,17 @@ class LoadedModel:
             yield
         finally:
             self.open_requests -= 1
+            self.last_used = time.monotonic()
 
 
 def unavailable(message: str, code: str) -> ApiError:
     return ApiError(503, message, code=code, headers={"retry-after": "2"})
+
+
+class Loader(Protocol):
+    event_loop: asyncio.AbstractEventLoop
+
+    async def load_on_demand(self, name: str) -> LoadedModel: ...
 
 
 class Runtime:
@@ -70,6 +71,8 @@ class Runtime:
         self.models: Sequence[LoadedModel] = ()
         self.loading: Sequence[tuple[str, ...]] = ()  # the names of each model that is on its way
         self.statuses: Mapping[str, ModelStatus] = {}  # by first name
+        self.catalog = Catalog()
+        self.loader: Loader | None = None  # the supervisor, while it runs
         self.started = self.draining = False
         self._loop: EngineLoop | None = None
 

@@ -1,21 +1,22 @@
-"""Every change to the wanted models. `fields` and `changes` are columns of ServedModel, or `prices` in dollars."""
+"""Every change to the desired models. `fields` and `changes` are columns of ServedModel, or `prices` in dollars."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.db import IntegrityError, transaction
 
 from tokenloft_apps.errors import ApiError
-from tokenloft_apps.registry.models import PRICE_COLUMNS, ServedModel
+from tokenloft_apps.registry import stand_ins, validation
+from tokenloft_apps.registry.models import ENGINE_COLUMNS, PRICE_COLUMNS, ServedModel
 from tokenloft_apps.registry.names import model_name_claimed, name_taken
-from tokenloft_apps.registry.prices import Prices, picodollars_per_token
+from tokenloft_apps.registry.prices import Prices, dollars_per_million, picodollars_per_token
 from tokenloft_apps.registry.runtime import DISABLED, ModelStatus, get_runtime
+from tokenloft_apps.registry.statuses import model_status
 from tokenloft_apps.registry.supervisor import models_changed
 from tokenloft_apps.tenants import audit
 from tokenloft_apps.tenants.audit import Actor
 
-MAX_NAME_LENGTH = 200
 MAX_CONTEXT_LENGTH = 2**31 - 1
 
 
@@ -26,48 +27,56 @@ def declare_flag_model(names: Sequence[str], source: str) -> None:
     rows = ServedModel.with_removed.select_for_update()
     model, created = rows.get_or_create(name=name, defaults={"source": source, "from_flag": True})
     if created or model.removed:
-        model = ServedModel(name=name, source=source, from_flag=True, revision=model.revision)
+        model = ServedModel(name=name, source=source, from_flag=True, reloads=model.reloads)
         audit.record(Actor.of_command(), "model.created", name, data={"aliases": aliases, "source": source})
-    if model.from_flag and model.source != source:  # these were chosen for other weights
-        model.source, model.max_model_len, model.dtype, model.chat_template = source, None, "", ""
+    if model.from_flag and model.source != source:  # its settings were chosen for other weights
+        model.source, model.max_model_len, model.sampling_defaults = source, None, None
+        model.facts, model.originals = None, []
+        for column in ENGINE_COLUMNS:
+            setattr(model, column, "")
     model.flag_aliases, model.enabled = aliases, True
     model.save()
 
 
 @transaction.atomic
 def add_model(actor: Actor, name: str, source: str, **fields: Any) -> ServedModel:
-    """Loading begins at once. A model that only an earlier run's flag gave is taken over, with its prices."""
+    """Loading begins at once, unless it is on demand. The model's `warnings` are for the operator.
+
+    A model that only an earlier run's flag gave is taken over, with its prices.
+    """
+    name = name.rstrip("/") if name == source else name  # a shell completes a folder's name with a slash
     earlier = ServedModel.with_removed.select_for_update().filter(name=name).first()
     if earlier and not earlier.removed and not is_left_over(earlier):
         raise name_taken(name, "is a model's already: change that model, or choose another")
-    model = ServedModel(name=name, revision=earlier.revision + 1 if earlier else 0)
+    model = ServedModel(name=name, reloads=earlier.reloads + 1 if earlier else 0)
     if earlier and not earlier.removed:
-        model.prices = earlier.prices
-    _check_name(name, model, "name")
-    _apply(model, {"source": source, **fields})
+        model.prices, model.training_price = earlier.prices, earlier.training_price
+    model.warnings = _claim_name(name, model, "name") + _apply(model, {"source": source, **fields})
     try:
         model.save(force_insert=earlier is None)
     except IntegrityError:  # another request took the name in between
         raise name_taken(name, "is a model's already") from None
-    _announce(actor, "model.created", model, data={"source": source, **fields})
+    _announce(actor, "model.created", model, data=_as_audited(model, {"source": source, **fields}))
     return model
 
 
 @transaction.atomic
 def update_model(actor: Actor, model: ServedModel, *, reload: bool = False, **changes: Any) -> None:
-    """A new source, context length, dtype or template reloads the model. `enabled` loads or unloads it."""
+    """A change to the engine's settings reloads the model. It sets the model's `warnings`."""
     model.refresh_from_db(from_queryset=ServedModel.with_removed.select_for_update())
     if model.name in get_runtime().flag_models and changes.get("source", model.source) != model.source:
         raise ApiError(400, "This model is given by a flag of `serve`. Change its source there.", param="source")
     if reload:
         changes.setdefault("enabled", True)
     if is_left_over(model) and (changes.get("enabled") or "source" in changes):
-        model.from_flag, model.flag_aliases = False, []  # or no process would load it
+        model.from_flag, model.flag_aliases = False, []  # otherwise no replica would load it
     if reload or (changes.get("enabled") and not model.enabled):
-        model.revision += 1
-    _apply(model, changes)
+        model.reloads += 1
+    previous = {name: prices_per_million(model) if name == "prices" else getattr(model, name) for name in changes}
+    model.warnings = _apply(model, changes)
     model.save()
-    _announce(actor, "model.updated", model, changes_requested=changes | ({"reload": True} if reload else {}))
+    requested = _as_audited(model, changes) | ({"reload": True} if reload else {})
+    _announce(actor, "model.updated", model, changes_requested=requested, previous=previous)
 
 
 @transaction.atomic
@@ -82,8 +91,56 @@ def set_prices(actor: Actor, model: ServedModel, per_million: dict[str, Decimal]
 
 
 def status_of(name: str) -> ModelStatus:
-    """In this process: replicas may differ in their flags, their memory and their files."""
+    """This replica's own. Replicas may differ in their flags, their memory and their files."""
     return get_runtime().statuses.get(name, DISABLED).copy()
+
+
+def served_status(model: ServedModel) -> ModelStatus:
+    """This replica's status if the model is placed here. Otherwise the best one of the replicas on which it is placed."""
+    catalog = get_runtime().catalog
+    known = next((each for each in catalog.models if each.name == model.name), None)
+    if known is None or known.status is not None:
+        return status_of(model.name)
+    order = ("ready", "idle", "loading", "failed")
+    statuses = [peer.statuses.get(model.name, DISABLED) for peer in catalog.peers]
+    waiting = model_status("loading", f"waiting for a replica in the group {' or '.join(known.replica_groups)}")
+    placed = [each for each in statuses if each["status"] in order]
+    return min(placed, key=lambda each: order.index(each["status"]), default=waiting)
+
+
+def is_model_name(name: str) -> bool:
+    """Whether a model answers to this name, or would once it is loaded."""
+    is_known = get_runtime().catalog.find(name) is not None
+    return is_known or any(name in model.names and not is_left_over(model) for model in ServedModel.objects.all())
+
+
+class LoadedFacts(NamedTuple):
+    """A model's ModelFacts, with its names and whether it may be trained."""
+
+    name: str
+    names: list[str]
+    may_be_trained: bool
+    source: str
+    revision: str | None
+    fingerprint: str
+    shapes: str
+    generates: bool
+    max_model_len: int
+    max_lora_rank: int
+    chat_template: str | None
+    dtype: str
+    quantization: str | None
+
+
+def loaded_facts(name: str) -> LoadedFacts | None:
+    """From the database alone. None for a model that is unknown or disabled, or that no replica has loaded yet."""
+    try:
+        model = find_model(name)
+    except ApiError:
+        return None
+    if not (model.enabled and model.facts):
+        return None
+    return LoadedFacts(model.name, model.names, model.may_be_trained, **model.facts)
 
 
 def find_model(name: str) -> ServedModel:
@@ -99,32 +156,63 @@ def prices_of(name: str) -> Prices:
     return Prices(*next(iter(found), ()))
 
 
-def _apply(model: ServedModel, changes: dict[str, Any]) -> None:
-    for name, value in changes.items():
-        if name == "prices":  # all three are replaced: a missing one is 0, but cached input costs as much as input
-            per_million = {"cached_input": value.get("input", Decimal(0)), **value}
-            value = Prices(**{part: picodollars_per_token(price) for part, price in per_million.items()})
-        elif name == "aliases":
+def training_price_of(name: str) -> int:
+    """Picodollars a token."""
+    return ServedModel.with_removed.filter(name=name).values_list("training_price", flat=True).first() or 0
+
+
+def prices_per_million(model: ServedModel) -> dict[str, Decimal]:
+    """In dollars, as the API takes them. The training price is left out while there is none."""
+    prices = model.prices._asdict() | ({"training": model.training_price} if model.training_price else {})
+    return {part: dollars_per_million(price) for part, price in prices.items()}
+
+
+def _apply(model: ServedModel, changes: dict[str, Any]) -> list[str]:
+    """Returns warnings for the operator."""
+    warnings, weights = [], (model.source, model.revision)
+    for column, value in changes.items():
+        if column == "prices":
+            _set_prices(model, value)
+        if column in ("prices", "stands_in_for"):
+            continue
+        if column == "aliases":
             value = [alias for alias in dict.fromkeys(value) if alias not in (model.name, *model.flag_aliases)]
             for alias in value:
                 if alias not in model.aliases:
-                    _check_name(alias, model, "aliases")
-        elif name == "chat_template" and value and "{{" not in value and "{%" not in value:
-            raise ApiError(400, "Invalid 'chat_template': send the Jinja text itself, not a file's name.", param=name)
-        setattr(model, name, value)
+                    warnings += _claim_name(alias, model, "aliases")
+        setattr(model, column, validation.checked(column, (value or "") if column in ENGINE_COLUMNS else value))
+    if (model.source, model.revision) != weights:
+        if model.originals and "stands_in_for" not in changes:
+            warnings.append("With other weights it no longer stands in for anything. Declare that again if it does.")
+        model.facts, model.originals = None, []
+    if "stands_in_for" in changes:
+        model.originals = stand_ins.find_originals(model, changes["stands_in_for"] or ())
+    return warnings
 
 
-def _check_name(name: str, model: ServedModel, param: str) -> None:
-    if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable() and " " not in name and not name.endswith("/")):
-        rule = f"up to {MAX_NAME_LENGTH} printable characters, with no space and no slash at the end"
-        raise ApiError(400, f"Invalid model name {name[:200]!r}: use {rule}.", param=param)
+def _as_audited(model: ServedModel, changes: dict[str, Any]) -> dict[str, Any]:
+    """A name can come to mean other weights, so the log gives the fingerprints that it meant."""
+    return changes | ({"stands_in_for": model.stands_in_for} if "stands_in_for" in changes else {})
+
+
+def _set_prices(model: ServedModel, per_million: Mapping[str, Decimal]) -> None:
+    """All are replaced. A missing one is 0, except that cached input costs as much as input."""
+    given = {"cached_input": per_million.get("input", Decimal(0)), **per_million}
+    prices = {part: picodollars_per_token(price) for part, price in given.items()}
+    model.training_price = prices.pop("training", 0)
+    model.prices = Prices(**prices)
+
+
+def _claim_name(name: str, model: ServedModel, param: str) -> list[str]:
+    validation.check_name(name, param)
     for other in ServedModel.objects.exclude(name=model.name):
         if name in other.names and not is_left_over(other):
             raise name_taken(name, f"belongs to the model {other.name!r}", param)
-    model_name_claimed.send(ServedModel, name=name, param=param)
+    return [warning for _, warning in model_name_claimed.send(ServedModel, name=name, param=param) if warning]
 
 
 def is_left_over(model: ServedModel) -> bool:
+    """Whether only a flag gave the model, and this process does not have that flag."""
     return model.from_flag and model.name not in get_runtime().flag_models
 
 

@@ -1,87 +1,96 @@
-"""Brings the models of this process into line with those that the database wants."""
+"""Keeps this replica's models in line with the database, and publishes them in the runtime."""
 
 import asyncio
 import logging
-import weakref
-from collections.abc import Sequence
+import time
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
+from django.conf import settings
 from django.db import Error
 from django.dispatch import Signal
 
 from tokenloft_apps import database
-from tokenloft_apps.registry import engines
+from tokenloft_apps.errors import ApiError
+from tokenloft_apps.registry import replicas
+from tokenloft_apps.registry.catalog import Catalog, KnownModel, Peer
+from tokenloft_apps.registry.desired import ReplicaConfig
 from tokenloft_apps.registry.models import ServedModel
-from tokenloft_apps.registry.runtime import DISABLED, LoadedModel, ModelStatus, Runtime
-from tokenloft_engine import EngineConfig, ModelError, OutOfRoomError
+from tokenloft_apps.registry.pool import ModelPool, load_failed, store_facts
+from tokenloft_apps.registry.runtime import LoadedModel, Runtime, unavailable
+from tokenloft_engine import ModelError
 
 logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
-_DRAIN_POLL_SECONDS = 0.05
+RETRY_FAILED_SECONDS = 30.0  # until a request may try again to load an on-demand model that failed
 
 # Sent after a change to the desired models is committed in this process.
 models_changed = Signal()
 
 
-class EngineSpec(NamedTuple):
-    """All that an engine is made from. When it changes, the model is loaded anew."""
-
-    source: str
-    config: EngineConfig
-    revision: int = 0
-
-
-class DesiredModel(NamedTuple):
-    names: tuple[str, ...]
-    spec: EngineSpec
-
-
-@dataclass
-class _ModelState:
-    names: tuple[str, ...]
-    spec: EngineSpec | None = None
-    status: ModelStatus = field(default_factory=DISABLED.copy)
-    serving: LoadedModel | None = None  # during a reload, and after one that failed, of an earlier spec
-    loader: asyncio.Task[None] | None = None
-
-
 class Supervisor:
-    def __init__(self, runtime: Runtime, flags: Sequence[DesiredModel], defaults: EngineConfig) -> None:
-        self._runtime, self._defaults = runtime, defaults
-        self._flags = {model.names[0]: model for model in flags}  # the models that this run was given
-        runtime.flag_models = frozenset(self._flags)
-        self._states: dict[str, _ModelState] = {}
-        self._leaving: dict[asyncio.Task[None], str] = {}
-        self._turn = asyncio.Lock()
+    event_loop: asyncio.AbstractEventLoop
+
+    def __init__(self, runtime: Runtime, config: ReplicaConfig) -> None:
+        self._runtime, self._config = runtime, config
+        self._pool = ModelPool(runtime, config.max_loaded_models, self._publish)
+        self._rows: list[ServedModel] = []
+        self._peers: tuple[Peer, ...] = ()
+        self._converging = asyncio.Lock()
         self._poller: asyncio.Task[None] | None = None
+        runtime.flag_models = frozenset(model.names[0] for model in config.flag_models)
 
     async def start(self) -> None:
-        """Returns when every wanted model is ready or has failed. Raises ModelError if a flag is to blame."""
+        """Returns when every model that is always loaded is ready or has failed.
+
+        It raises ModelError if a flag is to blame for a failure. If a setting from the database may be, the server
+        starts anyway, so that the setting can be corrected on the dashboard.
+        """
+        self.event_loop = asyncio.get_running_loop()
         await self._converge()
         self._poller = asyncio.create_task(self._keep_converging())
+        self._runtime.loader = self
         models_changed.connect(self._catch_up)
-        while loaders := [state.loader for state in self._states.values() if state.loader]:
+        while loaders := [state.loader for state in self._pool.states.values() if state.loader]:
             await asyncio.wait(loaders, return_when=asyncio.FIRST_COMPLETED)
-            for name, state in self._states.items():
-                # If a setting from the database may be to blame, the dashboard must come up to put it right.
-                as_given = name in self._flags and state.spec and state.spec.config == self._flags[name].spec.config
-                if as_given and state.status["status"] == "failed":
+            for name, state in self._pool.states.items():
+                given = self._config.flag_model(name)
+                if given and given.spec.config == state.desired.spec.config and state.status["status"] == "failed":
                     raise ModelError(state.status["reason"])
 
     def stop(self) -> None:
         models_changed.disconnect(self._catch_up)
-        for task in filter(None, [self._poller, *self._leaving, *(state.loader for state in self._states.values())]):
-            task.cancel()
-        self._poller = None
+        self._runtime.loader = None
+        if self._poller:
+            self._poller.cancel()
+        self._pool.stop()
+
+    async def load_on_demand(self, name: str) -> LoadedModel:
+        """Waits until the model, which must be placed here and not loaded, is in memory. Raises ApiError."""
+        state, now = self._pool.states[name], time.monotonic()
+        if state.status["status"] == "failed" and now - state.failed_at < RETRY_FAILED_SECONDS:
+            raise load_failed(name)
+        if not self._pool.has_place_for_on_demand:
+            message = f"The model {name!r} cannot be loaded: models that are always loaded fill --max-loaded-models."
+            raise ApiError(503, message, code="model_load_failed", headers={"x-should-retry": "false"})
+        if not (state.waiters or state.loader):
+            state.wanted_since = now
+        state.waiters.append(waiter := self.event_loop.create_future())
+        try:
+            if len(state.waiters) == 1:
+                self._pool.balance()
+            async with asyncio.timeout(settings.MODEL_WAIT_SECONDS):
+                return await waiter
+        except TimeoutError:
+            raise unavailable(f"The model {name!r} is still loading, or waiting for room.", "model_loading") from None
+        finally:
+            with suppress(ValueError):  # the pool has removed a waiter that it has answered
+                state.waiters.remove(waiter)
 
     def _catch_up(self, **signal: object) -> None:
-        """For a thread that has committed a change: once this returns, the change holds in this process."""
-        if poller := self._poller:
-            with suppress(TimeoutError, Error):  # then the next poll brings it
-                asyncio.run_coroutine_threadsafe(self._converge(), poller.get_loop()).result(timeout=5)
+        """Runs on the thread that committed a change. Once it returns, the change holds in this process."""
+        with suppress(TimeoutError, Error):  # then the next poll brings it
+            asyncio.run_coroutine_threadsafe(self._converge(), self.event_loop).result(timeout=5)
 
     async def _keep_converging(self) -> None:
         while True:
@@ -89,96 +98,66 @@ class Supervisor:
             try:
                 await self._converge()
             except Error as error:  # the models stay as they are, and the heartbeat reports the outage
-                logger.debug("Cannot read the wanted models: %r", error)
+                logger.debug("Cannot read the desired models: %r", error)
             except Exception:
-                logger.exception("Cannot bring the models into line")
+                logger.exception("Cannot apply the desired models")
 
     async def _converge(self) -> None:
-        async with self._turn:
-            rows = await database.read(lambda: list(ServedModel.objects.filter(enabled=True).order_by("created_at")))
-            desired = {row.name: self._desired(row) for row in rows if row.name in self._flags or not row.from_flag}
-            for name in self._states.keys() - desired.keys():
-                self._stop_loading(self._states[name])
-                self._retire(self._states[name])
-            in_order = [name for name in dict.fromkeys([*self._flags, *desired]) if name in desired]
-            self._states = {name: self._states.get(name) or _ModelState(desired[name].names) for name in in_order}
-            for name, state in self._states.items():
-                state.names, spec = desired[name]
-                if state.spec != spec:
-                    self._stop_loading(state)
-                    state.spec, state.status = spec, {**DISABLED, "status": "loading"}
-                    state.loader = asyncio.create_task(self._load(state, spec))
-            self._publish()
+        async with self._converging:
+            rows, self._peers = await database.read(_read_models_and_peers)
+            flag_order = {model.names[0]: place for place, model in enumerate(self._config.flag_models)}
+            self._rows = sorted(rows, key=lambda row: flag_order.get(row.name, len(flag_order)))
+            self._pool.converge({row.name: self._config.desired(row) for row in self._rows if self._config.holds(row)})
+            self._pool.balance()
+            await self._store_missing_facts()
 
-    def _desired(self, row: ServedModel) -> DesiredModel:
-        names, (source, config, _) = self._flags.get(row.name) or DesiredModel(
-            (row.name,), EngineSpec(row.source, self._defaults)
-        )
-        config = replace(
-            config,
-            dtype=row.dtype or config.dtype,
-            chat_template=row.chat_template or config.chat_template,
-            max_model_len=min(filter(None, [row.max_model_len, config.max_model_len]), default=None),
-        )
-        return DesiredModel(tuple(dict.fromkeys([*names, *row.aliases])), EngineSpec(source, config, row.revision))
-
-    async def _load(self, state: _ModelState, spec: EngineSpec) -> None:
-        """An engine that the state has goes on serving until the new one is ready, if there is room for both."""
-        status = state.status
-
-        def report(stage: str, progress: float | None) -> None:
-            status.update({"stage": stage, "progress": progress})
-
-        try:
-            try:
-                engine = await engines.load(spec.source, spec.config, report)
-            except OutOfRoomError:
-                self._retire(state)
-                if not self._leaving:
-                    raise
-                report("making room", None)
-                self._publish()
-                await asyncio.wait(list(self._leaving))
-                engine = await engines.load(spec.source, spec.config, report)
-        except ModelError as error:
-            logger.error("Cannot load the model %s: %s", state.names[0], error)
-            stage = "still serving as it was loaded before" if state.serving else None
-            state.status = {**DISABLED, "status": "failed", "stage": stage, "reason": str(error)}
-        else:
-            self._retire(state)
-            state.serving, state.status = LoadedModel(state.names, spec.source, engine), {**DISABLED, "status": "ready"}
-        state.loader = None
-        self._publish()
-
-    def _stop_loading(self, state: _ModelState) -> None:
-        if state.loader:
-            state.loader.cancel()
-
-    def _retire(self, state: _ModelState) -> None:
-        if state.serving:
-            self._leaving[asyncio.create_task(self._unload(state.serving))] = state.serving.name
-            state.serving = None
-
-    async def _unload(self, model: LoadedModel) -> None:
-        name, engine = model.name, weakref.ref(model.engine)
-        while model.open_requests:  # noqa: ASYNC110
-            await asyncio.sleep(_DRAIN_POLL_SECONDS)
-        del model
-        self._runtime.loop.call(lambda: None)  # while it waits, the engines' thread still holds its last command
-        await asyncio.sleep(_DRAIN_POLL_SECONDS)
-        await asyncio.to_thread(engines.give_back, engine)
-        logger.info("Unloaded %s", name)
-        self._leaving = {task: each for task, each in self._leaving.items() if task is not asyncio.current_task()}
-        self._publish()
+    async def _store_missing_facts(self) -> None:
+        for row in self._rows:
+            state = self._pool.states.get(row.name)
+            is_current = state and state.status["status"] == "ready" and state.desired.spec.source == row.source
+            if row.facts is None and is_current and state and state.serving:
+                await database.write(store_facts, row.name, state.serving.spec, state.serving.facts)
 
     def _publish(self) -> None:
-        states = self._states.values()
+        runtime, states, loaded = self._runtime, self._pool.states.values(), []
         for state in states:
             if state.serving:
-                state.serving.names = state.names
-        self._runtime.serve([state.serving for state in states if state.serving])
-        self._runtime.loading = [state.names for state in states if state.loader and not state.serving]
-        draining: ModelStatus = {**DISABLED, "stage": "draining"}
-        self._runtime.statuses = dict.fromkeys(self._leaving.values(), draining) | {
-            name: state.status for name, state in self._states.items()
-        }
+                model, defaults = state.serving.model, state.desired.sampling_defaults
+                model.names = state.desired.names
+                model.sampling_defaults = defaults.resolve(model.engine.generation_defaults) if defaults else {}
+                loaded.append(model)
+        runtime.serve(loaded)
+        runtime.loading = [state.desired.names for state in states if state.loader and not state.serving]
+        runtime.statuses = self._pool.statuses
+        # A model that only a flag gives is known elsewhere for as long as a replica with that flag lives.
+        rows = [row for row in self._rows if self._config.knows(row) or self._is_wanted_by_a_peer(row.name)]
+        known = sorted(map(self._describe, rows), key=lambda model: model.status is None)
+        runtime.catalog = Catalog(tuple(known), self._peers)
+
+    def _is_wanted_by_a_peer(self, name: str) -> bool:
+        return any(name in peer.statuses and peer.statuses[name]["status"] != "disabled" for peer in self._peers)
+
+    def _describe(self, row: ServedModel) -> KnownModel:
+        state = self._pool.states.get(row.name)
+        return KnownModel(
+            names=state.desired.names if state else tuple(row.names),
+            source=state.serving.spec.source if state and state.serving else row.source,
+            created=int(row.created_at.timestamp()),
+            facts=state.serving.facts if state and state.serving else row.facts,
+            originals=tuple(row.originals),
+            on_demand=row.on_demand,
+            replica_groups=tuple(row.replica_groups),
+            status=state.status if state else None,
+            is_loaded=bool(state and state.serving),
+            holders=tuple(peer for peer in self._peers if _holds(peer, row)),
+        )
+
+
+def _read_models_and_peers() -> tuple[list[ServedModel], tuple[Peer, ...]]:
+    return list(ServedModel.objects.filter(enabled=True).order_by("created_at")), replicas.peers()
+
+
+def _holds(peer: Peer, row: ServedModel) -> bool:
+    status = peer.statuses.get(row.name)
+    would_load = row.on_demand and status is not None and status["status"] in ("idle", "loading")
+    return bool(peer.url) and peer.is_ready and (row.name in peer.loaded or would_load)

@@ -4,10 +4,15 @@ import asyncio
 import gc
 import logging
 import sys
+import time
 from argparse import Namespace
-from dataclasses import fields, replace
+from collections.abc import Callable
+from dataclasses import fields
+from functools import partial
 
-from tokenloft.serve_command.flags import ENGINE_FLAGS
+from django.db import InterfaceError, InternalError, OperationalError
+
+from tokenloft.serve_command import configuration
 from tokenloft.serve_command.welcome import welcome
 from tokenloft_apps import database
 from tokenloft_apps.adapters import residency
@@ -16,15 +21,16 @@ from tokenloft_apps.batches.dispatcher import BatchDispatcher
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.inference import pipeline
 from tokenloft_apps.operations.duties import Duties
-from tokenloft_apps.registry.runtime import LoadedModel, Options, Runtime
+from tokenloft_apps.registry import placement
+from tokenloft_apps.registry.runtime import Options, Runtime
 from tokenloft_apps.registry.services import declare_flag_model
-from tokenloft_apps.registry.supervisor import DesiredModel, EngineSpec, Supervisor
-from tokenloft_engine import EngineConfig, ModelError
-from tokenloft_engine.text.chat import read_template
+from tokenloft_apps.registry.supervisor import Supervisor
+from tokenloft_engine import ModelError
 
 logger = logging.getLogger(__name__)
 
 _SETTLING_SECONDS = 5.0
+_START_PATIENCE_SECONDS = 120.0
 
 
 class Service:
@@ -33,45 +39,26 @@ class Service:
         self._flags, self._runtime = flags, runtime
         self._sweeper: asyncio.Task[None] | None = None
         self._batches: BatchDispatcher | None = None
-        first_names, other_sources = tuple(flags.served_model_name or flags.model[:1]), flags.model[1:]
-        names = [*first_names, *other_sources]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise ValueError(f"Two models would answer to the name {twice[0]!r}.")
-
-        self._adapters = [("lora", text) for text in flags.lora_modules] + [
-            ("prompt", text) for text in flags.prompt_adapters
-        ]
-        if malformed := [text for _, text in self._adapters if "=" not in text]:
-            raise ValueError(f"An adapter is given as name=path, not as {malformed[0]!r}.")
-
-        config = EngineConfig(**{flag.key: getattr(flags, flag.key) for flag in ENGINE_FLAGS})
-        share = config.kv_memory_fraction / len(flags.model)
-        self._config = replace(config, chat_template=None, kv_memory_fraction=share)
-        first_config = replace(self._config, chat_template=config.chat_template and read_template(config.chat_template))
-        self._models = [DesiredModel(first_names, EngineSpec(flags.model[0], first_config))]
-        self._models += [DesiredModel((source,), EngineSpec(source, self._config)) for source in other_sources]
+        self._config, self._adapters = configuration.replica_config(flags), configuration.flag_adapters(flags)
         runtime.options = Options(**{field.name: getattr(flags, field.name) for field in fields(Options)})
-        self._supervisor = Supervisor(runtime, self._models, self._config)
-        self._duties = Duties(runtime, flags.port)
+        self._supervisor = Supervisor(runtime, self._config)
+        self._duties = Duties(runtime, flags.port, configuration.advertised_url(flags), self._config.group)
 
     async def start(self) -> None:
+        for note in self._flags.notes:
+            logger.info(note)
         await self._duties.start()
-        for names, spec in self._models:
-            await database.write(declare_flag_model, names, spec.source)
+        for model in self._config.flag_models:
+            await _write_patiently(partial(declare_flag_model, model.names, model.spec.source))
         await self._supervisor.start()
-        # It is None if the dashboard has unloaded the model, or set it up wrongly.
-        first = self._runtime.find(self._models[0].names[0])
-        if first:
-            await asyncio.to_thread(self._add_flag_adapters, first)
-        elif self._adapters:
-            logger.error("The adapters given by flag are left out, because their model is not loaded.")
+        await self._add_flag_adapters()
         self._sweeper = asyncio.create_task(residency.keep_sweeping(self._runtime))
 
-        gc.freeze()  # or each full collection would walk all of torch and transformers, and pause every stream
+        gc.freeze()  # otherwise each full collection would walk all of torch and transformers, and pause every stream
         sys.setswitchinterval(0.001)  # the longest that a step waits for the GIL, each time, beside a busy event loop
-        await database.write(welcome, self._flags, first)
+        await _write_patiently(partial(welcome, self._flags, self._runtime.catalog.default))
         self._runtime.started = True
-        self._batches = BatchDispatcher(self._runtime, max_running_lines=self._config.max_num_seqs)
+        self._batches = BatchDispatcher(self._runtime, max_running_lines=self._config.engine.max_num_seqs)
 
     def drain(self) -> None:
         self._runtime.draining = True
@@ -86,10 +73,33 @@ class Service:
         await pipeline.wait_until_settled(_SETTLING_SECONDS)
         await self._duties.stop()
 
-    def _add_flag_adapters(self, base: LoadedModel) -> None:
-        for kind, text in self._adapters:
-            name, _, source = text.partition("=")
+    async def _add_flag_adapters(self) -> None:
+        if not self._adapters:
+            return
+        first = self._runtime.catalog.find(self._config.flag_models[0].names[0])
+        try:
+            base = first and await placement.acquire(self._runtime, first)
+        except ApiError:  # the operator has set the model up wrongly, or placed it on other replicas
+            base = None
+        if base is None:
+            logger.error("The adapters given by flag are left out, because their model is not loaded.")
+            return
+        for kind, name, source in self._adapters:
             try:
-                add_flag_adapter(name, source, base, kind)
+                with base.in_use():
+                    await asyncio.to_thread(add_flag_adapter, name, source, base, kind)
             except ApiError as error:
-                raise ModelError(f"The adapter {text} cannot be used: {error.message}") from None
+                raise ModelError(f"The adapter {name}={source} cannot be used: {error.message}") from None
+
+
+async def _write_patiently(transaction: Callable[[], None]) -> None:
+    """Replicas that start together wait for each other's locks, on a busy machine for longer than a statement may."""
+    deadline = time.monotonic() + _START_PATIENCE_SECONDS
+    while True:
+        try:
+            return await database.write(transaction)
+        except (OperationalError, InterfaceError, InternalError) as error:
+            if time.monotonic() > deadline:
+                raise
+            logger.warning("The start waits for the database: %s", error)
+            await asyncio.sleep(1)

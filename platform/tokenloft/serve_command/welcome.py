@@ -7,7 +7,7 @@ from argparse import Namespace
 
 from django.conf import settings
 
-from tokenloft_apps.registry.runtime import LoadedModel
+from tokenloft_apps.registry.catalog import KnownModel
 from tokenloft_apps.tenants.bootstrap import Credentials, first_run_credentials
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ for chunk in stream:
 _EMBEDDING = 'print(client.embeddings.create(model={model!r}, input="owls").data[0].embedding)\n'
 
 
-def welcome(flags: Namespace, model: LoadedModel | None) -> None:
+def welcome(flags: Namespace, model: KnownModel | None) -> None:
     """Call it in a transaction: credentials that could not be shown are then not kept."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(flags.host, flags.host)
     url = f"http://[{host}]:{flags.port}" if ":" in host else f"http://{host}:{flags.port}"
@@ -42,7 +42,7 @@ def welcome(flags: Namespace, model: LoadedModel | None) -> None:
     logger.info("Ready at %s/v1, with the dashboard at %s/admin/", url, url)
 
 
-def _describe(made: Credentials, url: str, model: LoadedModel | None) -> str:
+def _describe(made: Credentials, url: str, model: KnownModel | None) -> str:
     secrets = {
         "API key": made.api_key,
         "Admin key": made.admin_key,
@@ -59,6 +59,6 @@ def _describe(made: Credentials, url: str, model: LoadedModel | None) -> str:
     if made.api_key and model:
         lines += ["Try it in Python, with the openai package:", "", "from openai import OpenAI", ""]
         lines.append(f'client = OpenAI(base_url="{url}/v1", api_key="{made.api_key}")')
-        example = _CHAT if model.engine.generates else _EMBEDDING
+        example = _CHAT if model.generates else _EMBEDDING
         lines.append(example.format(model=model.name))
     return "\n".join(lines) + "\n"

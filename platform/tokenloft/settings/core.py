@@ -7,7 +7,7 @@ import django_stubs_ext
 import environ
 from django.core.exceptions import ImproperlyConfigured
 
-from tokenloft.backends import SQLITE, database_settings, storage_settings
+from tokenloft.backends import SQLITE, database_settings, redis_url, storage_settings
 from tokenloft.environment import number
 from tokenloft.home import prepare_home, stored_secret_key
 from tokenloft_apps import __version__
@@ -19,14 +19,14 @@ env = environ.Env()
 HOME = prepare_home(env.str("TOKENLOFT_HOME", ""))
 # Through ENVIRON, because django-environ reads a value that starts with "$" as another variable's name.
 SECRET_KEY = env.ENVIRON.get("TOKENLOFT_SECRET_KEY") or stored_secret_key(HOME)
-REDIS_URL = env.str("REDIS_URL", "")
-if REDIS_URL and not REDIS_URL.startswith(("redis://", "rediss://")):
-    raise ImproperlyConfigured("REDIS_URL must start with redis:// or rediss://.")
+REDIS_URL = redis_url(env.str("REDIS_URL", ""))
 DEBUG = False
 
 # No link or mail is built from the Host header, and every route that holds data needs a key or a login.
 ALLOWED_HOSTS = env.list("TOKENLOFT_ALLOWED_HOSTS", default=[])
 CSRF_TRUSTED_ORIGINS = env.list("TOKENLOFT_CSRF_TRUSTED_ORIGINS", default=[])
+
+ALLOWED_MEDIA_DOMAINS: list[str] = []  # the hosts that image URLs may name, which `serve` sets from its flag
 
 # Behind a proxy
 _public = urlsplit(env.str("TOKENLOFT_PUBLIC_URL", ""))
@@ -46,10 +46,11 @@ if _public.scheme == "https":
     SECURE_HSTS_SECONDS = number("TOKENLOFT_HSTS_SECONDS", 3600)
     SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = True  # browsers preload only what lasts a year
 
-# How long each kind of silence is borne
+# How long the server waits for a sign of life
 STALL_SECONDS = number("TOKENLOFT_STALL_SECONDS", 60.0, least=0.1)  # a client's
 ENGINE_STUCK_SECONDS = number("TOKENLOFT_ENGINE_STUCK_SECONDS", 120.0, least=0.1)  # the engine's, within one step
 LEASE_SECONDS = number("TOKENLOFT_LEASE_SECONDS", 15.0, least=0.1)  # a replica's or the workers'
+MODEL_WAIT_SECONDS = number("TOKENLOFT_MODEL_WAIT_SECONDS", 300.0, least=0.1)  # a request's, for an on-demand model
 
 INSTALLED_APPS = [
     "tokenloft",
@@ -153,8 +154,6 @@ if REDIS_URL:
     CHANNEL_LAYERS = {"default": {"BACKEND": "channels_redis.pubsub.RedisPubSubChannelLayer", "CONFIG": _config}}
 
 CELERY_BROKER_URL = REDIS_URL
-if REDIS_URL.startswith("rediss://") and "ssl_cert_reqs=" not in REDIS_URL:  # Celery would trust any certificate
-    CELERY_BROKER_URL += f"{'&' if '?' in REDIS_URL else '?'}ssl_cert_reqs=required"
 CORE_SCHEDULE = {"check-in": {"task": "tokenloft_apps.operations.tasks.check_in", "schedule": LEASE_SECONDS / 5}}
 CELERY_BROKER_CONNECTION_MAX_RETRIES = None  # for ever
 CELERY_BROKER_TRANSPORT_OPTIONS = {"global_keyprefix": "tokenloft:", "socket_timeout": 10, "socket_connect_timeout": 5}
@@ -176,7 +175,7 @@ LOGGING = {
     "root": {"handlers": ["console"], "level": "WARNING"},
     "loggers": {
         "django": {"handlers": [], "level": "WARNING"},
-        "django.request": {"level": "ERROR"},  # a refusal is the caller's news, not the operator's
+        "django.request": {"level": "ERROR"},  # it would log every refusal, which only concerns the caller
         "psycopg.pool": {"level": "ERROR"},  # these two would report each attempt of an outage
         "channels_redis": {"level": "CRITICAL"},
         "tokenloft.access": {"level": "INFO" if env.bool("TOKENLOFT_ACCESS_LOG", _log_format == "json") else "ERROR"},

@@ -11,11 +11,12 @@ from tokenloft_apps import database
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.inference import targets
 from tokenloft_apps.registry import engines, services
+from tokenloft_apps.registry.desired import DesiredModel, EngineSpec, ReplicaConfig
 from tokenloft_apps.registry.models import ServedModel
-from tokenloft_apps.registry.supervisor import DesiredModel, EngineSpec, Supervisor
+from tokenloft_apps.registry.supervisor import Supervisor
 from tokenloft_apps.tenants.caller import Caller
 from tokenloft_engine import EngineConfig, ModelError, OutOfRoomError
-from tokenloft_engine.models import footprint
+from tokenloft_engine.execution.memory import memory_of
 
 CONFIG = EngineConfig(device="cpu", attention_backend="reference", kv_cache_tokens=512)
 CALLER = Caller("key", "project")
@@ -28,7 +29,9 @@ async def start(project, checkpoints, runtime):
     async def start(source=None):
         source = str(source or checkpoints("llama"))
         await database.write(services.declare_flag_model, ["m"], source)
-        supervisors.append(Supervisor(runtime, [DesiredModel(("m",), EngineSpec(source, CONFIG))], CONFIG))
+        supervisors.append(
+            Supervisor(runtime, ReplicaConfig((DesiredModel(("m",), EngineSpec(source, CONFIG)),), CONFIG))
+        )
         await supervisors[-1].start()
         runtime.started = True
         return supervisors[-1]
@@ -145,7 +148,7 @@ async def test_failures_name_their_cause_and_disturb_no_other(
 
     (folder / "model.safetensors").write_bytes(weights)
     with monkeypatch.context() as patched:
-        patched.setattr(footprint, "free_memory", lambda: len(weights) // 2)
+        patched.setattr(memory_of("cpu"), "_free", lambda: len(weights) // 2)
         await change("/new", reload=True)
         assert "would not fit" in (await settled("new"))["reason"]
     await change("/new", reload=True)

@@ -1,19 +1,32 @@
 """tokenloft serve"""
 
 import os
+from argparse import RawDescriptionHelpFormatter
 from typing import Any
 
 from django.conf import settings
 from django.core.management import BaseCommand, CommandError, CommandParser, call_command
 
-from tokenloft.serve_command.flags import add_flags, settle_flags
+from tokenloft.serve_command.flags import EXAMPLES, add_flags, settle_flags, with_hyphens
 from tokenloft_apps.registry.runtime import get_runtime
 from tokenloft_apps.tenants.bootstrap import accept_flag_keys
 from tokenloft_engine import ModelError
 
 
 class Command(BaseCommand):
-    help = "Serves models over OpenAI's API. Every flag can also be set in the environment, as TOKENLOFT_<FLAG>."
+    help = "Serves models over OpenAI's API.\nEvery flag can also be set in the environment, as TOKENLOFT_<FLAG>."
+
+    def create_parser(self, prog_name: str, subcommand: str, **options: Any) -> CommandParser:
+        return super().create_parser(
+            prog_name,
+            subcommand,
+            usage="%(prog)s [MODEL ...] [flags]",
+            epilog=EXAMPLES,
+            formatter_class=RawDescriptionHelpFormatter,
+        )
+
+    def run_from_argv(self, argv: list[str]) -> None:
+        super().run_from_argv(with_hyphens(argv))
 
     def add_arguments(self, parser: CommandParser) -> None:
         add_flags(parser)
@@ -32,6 +45,7 @@ class Command(BaseCommand):
         except ValueError as error:
             raise CommandError(error) from None
 
+        settings.ALLOWED_MEDIA_DOMAINS = flags.allowed_media_domains
         cors = CorsPolicy(flags.allowed_origins, flags.allowed_methods, flags.allowed_headers, flags.allow_credentials)
         try:
             run_server(

@@ -1,0 +1,131 @@
+"""Every model that a request may name: those in this replica's memory, idle ones, and those that others hold."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypedDict
+
+from tokenloft_apps.registry.statuses import ModelStatus
+
+
+class ModelFacts(TypedDict):
+    """What only loading a model can tell. It is stored on the model's row, for processes that have no engine for it."""
+
+    source: str  # an absolute path, or a hub id
+    revision: str | None  # the hub's commit
+    fingerprint: str
+    shapes: str  # equal for two models whose matrices have the same names and sizes
+    generates: bool
+    max_model_len: int
+    max_lora_rank: int
+    chat_template: str | None  # the text that replaces the model's own
+    dtype: str
+    quantization: str | None
+
+
+class Original(TypedDict):
+    """Weights that a model stands in for."""
+
+    fingerprint: str
+    name: str  # of the model that served them
+    source: str
+    shapes: str
+
+
+@dataclass(frozen=True)
+class Peer:
+    """Another live replica, as its record last described it."""
+
+    id: str
+    url: str  # empty for a replica of the first release, to which nothing can be passed on
+    is_ready: bool
+    statuses: Mapping[str, ModelStatus]
+    loaded: frozenset[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnownModel:
+    names: tuple[str, ...]  # the first is the one that the ledger uses
+    source: str
+    created: int
+    facts: ModelFacts | None  # None until some replica has loaded it
+    originals: tuple[Original, ...]
+    on_demand: bool
+    replica_groups: tuple[str, ...]
+    status: ModelStatus | None  # this replica's, or None if the model is not placed here
+    is_loaded: bool  # on this replica
+    holders: tuple[Peer, ...]  # the other replicas that have it in memory, or would load it for a request
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def generates(self) -> bool:
+        """A model that was never loaded is taken to generate text, as most do."""
+        return self.facts is None or self.facts["generates"]
+
+    @property
+    def original_sources(self) -> list[str]:
+        return [original["source"] for original in self.originals]
+
+    @property
+    def has_failed(self) -> bool:
+        return self.status is not None and self.status["status"] == "failed" and not self.is_loaded
+
+    @property
+    def is_available(self) -> bool:
+        """Whether a request for it would be answered, if need be after a load or by another replica."""
+        return self.is_loaded or self.is_elsewhere or self.loads_on_demand_here
+
+    @property
+    def loads_on_demand_here(self) -> bool:
+        return self.on_demand and self.status is not None and not self.has_failed
+
+    @property
+    def is_elsewhere(self) -> bool:
+        """Whether its requests are passed on to another replica."""
+        return bool(self.holders) and not self.is_loaded and not self.loads_on_demand_here
+
+    def has_weights(self, fingerprint: str) -> bool:
+        return self.facts is not None and self.facts["fingerprint"] == fingerprint
+
+    def takes_adapters_of(self, fingerprint: str) -> bool:
+        """Until the model's first load, its shapes are unknown and a declared original is taken on trust."""
+        return self.has_weights(fingerprint) or any(
+            each["fingerprint"] == fingerprint and (self.facts is None or self.facts["shapes"] == each["shapes"])
+            for each in self.originals
+        )
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """A snapshot, which any thread may read. The models placed on this replica come first, those of its flags foremost."""
+
+    models: tuple[KnownModel, ...] = ()
+    peers: tuple[Peer, ...] = ()
+
+    @property
+    def default(self) -> KnownModel | None:
+        """What a request that names no model gets."""
+        return min(self.models, key=lambda model: (not model.is_available, model.has_failed), default=None)
+
+    def find(self, name: str) -> KnownModel | None:
+        return next((model for model in self.models if name in model.names), None)
+
+    def with_weights(self, fingerprint: str, name: str) -> KnownModel | None:
+        """The model for an adapter that was accepted for these weights, when they were served under this name.
+
+        The weights themselves are preferred to a model that stands in for them, and then the name decides. A model that
+        was never loaded is matched by that name alone, so check `takes_adapters_of` again once it is loaded.
+        """
+
+        def preference(model: KnownModel) -> tuple[bool, ...]:
+            return model.is_available, model.has_weights(fingerprint), name in model.names, model.is_loaded
+
+        matches = [
+            model
+            for model in self.models
+            if (model.takes_adapters_of(fingerprint) or (model.facts is None and name in model.names))
+            and (model.is_available or model.on_demand or not model.has_failed)
+        ]
+        return max(matches, key=preference, default=None)

@@ -1,0 +1,96 @@
+"""Turns the flags of `serve` into what the apps are given. All raise ValueError for flags that cannot work."""
+
+import json
+import socket
+from argparse import Namespace
+from dataclasses import replace
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from tokenloft.serve_command.flag_table import ENGINE_FLAGS, FIRST_MODEL_FLAGS
+from tokenloft_apps.registry import validation
+from tokenloft_apps.registry.desired import DesiredModel, EngineSpec, ReplicaConfig, SamplingDefaults
+from tokenloft_engine import EngineConfig
+from tokenloft_engine.text.chat import read_template
+
+
+class FlagAdapter(NamedTuple):
+    kind: str
+    name: str
+    source: str
+
+
+def replica_config(flags: Namespace) -> ReplicaConfig:
+    first_names, other_sources = tuple(flags.served_model_name or flags.model[:1]), flags.model[1:]
+    names = [*first_names, *other_sources]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"Two models would answer to the name {twice[0]!r}.")
+    for column in ("model_impl", "quantization", "tool_call_parser", "reasoning_parser"):
+        if (value := getattr(flags, column)) and value not in validation.CHOICES[column]:
+            choices = ", ".join(validation.CHOICES[column])
+            raise ValueError(
+                f"--{column.replace('_', '-')} cannot be {value!r}. Leave it out, or choose from {choices}."
+            )
+
+    engine = EngineConfig(**{flag.key: getattr(flags, flag.key) for flag in ENGINE_FLAGS})
+    if engine.quantization == "none":
+        engine = replace(engine, quantization=None)
+    engine = replace(engine, kv_memory_fraction=engine.kv_memory_fraction / len(flags.model))
+    own = {flag.key: getattr(flags, flag.key) for flag in FIRST_MODEL_FLAGS}
+    own["chat_template"] = flags.chat_template and read_template(flags.chat_template)
+    first = DesiredModel(first_names, EngineSpec(flags.model[0], replace(engine, **own)))
+    return ReplicaConfig(
+        flag_models=(first, *(DesiredModel((source,), EngineSpec(source, engine)) for source in other_sources)),
+        engine=engine,
+        sampling_defaults=_sampling_defaults(flags),
+        group=flags.replica_group and validation.group_name(flags.replica_group),
+        max_loaded_models=flags.max_loaded_models,
+    )
+
+
+def flag_adapters(flags: Namespace) -> list[FlagAdapter]:
+    given = [("lora", text) for text in flags.lora_modules] + [("prompt", text) for text in flags.prompt_adapters]
+    return [FlagAdapter(kind, *_name_and_source(text)) for kind, text in given]
+
+
+def advertised_url(flags: Namespace) -> str:
+    if not flags.advertise_url:
+        host = socket.gethostname() if flags.host in ("0.0.0.0", "::", "") else flags.host
+        return f"http://[{host}]:{flags.port}" if ":" in host else f"http://{host}:{flags.port}"
+    try:
+        url = urlsplit(flags.advertise_url)
+        if (
+            url.scheme in ("http", "https")
+            and url.hostname
+            and url.port != 0
+            and not (url.path.strip("/") or url.query)
+        ):
+            return f"{url.scheme}://{url.netloc}"
+    except ValueError:  # the port is not a number
+        pass
+    raise ValueError(
+        f"--advertise-url must be like http://10.0.0.5:8000, with no path, and is {flags.advertise_url!r}."
+    )
+
+
+def _sampling_defaults(flags: Namespace) -> SamplingDefaults | None:
+    if flags.generation_config not in (None, "auto", "vllm"):  # "vllm" is that server's word for no defaults
+        raise ValueError("--generation-config takes auto or vllm. Give other values with --override-generation-config.")
+    if flags.generation_config is None and flags.override_generation_config is None:
+        return None
+    try:
+        values = validation.sampling_values(flags.override_generation_config or {})
+    except ValueError as error:
+        raise ValueError(f"--override-generation-config: {error}") from None
+    return SamplingDefaults(from_checkpoint=flags.generation_config == "auto", values=values)
+
+
+def _name_and_source(text: str) -> tuple[str, str]:
+    """From name=path, or from vLLM's JSON object."""
+    try:
+        given = (
+            json.loads(text) if text.startswith("{") else dict(zip(("name", "path"), text.split("=", 1), strict=True))
+        )
+        return str(given["name"]), str(given["path"])
+    except (ValueError, KeyError):
+        raise ValueError(f"An adapter is given as name=path, not as {text!r}.") from None

@@ -1,0 +1,115 @@
+"""Every flag of `tokenloft serve`, in the groups that `--help` shows."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tokenloft_apps.registry.runtime import Options
+from tokenloft_engine import EngineConfig
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_SOURCES = "A hub id, a folder, FILE.gguf, or owner/repo:Q4_K_M for one GGUF file on the hub."
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    kind: Callable[[str], Any]  # reads the value; but bool is a switch, and list takes several and may be repeated
+    default: Any
+    help: str
+    alias: str | None = None
+
+    @property
+    def key(self) -> str:
+        return self.name.replace("-", "_")
+
+    @property
+    def spellings(self) -> list[str]:
+        return [self.name, self.alias] if self.alias else [self.name]
+
+
+def _engine(name: str, kind: Callable[[str], Any], help_text: str, alias: str | None = None) -> Flag:
+    return Flag(name, kind, getattr(EngineConfig, name.replace("-", "_")), help_text, alias)
+
+
+def context_length(text: str) -> int | None:
+    """As vLLM writes it: 32k is 32,000 and 32K is 32,768, while -1 and auto leave the length to the model."""
+    if text in ("-1", "auto"):
+        return None
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", text):
+        return round(float(match[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[match[2]])
+    return int(text)
+
+
+# These describe one checkpoint, so they hold for the first model only.
+FIRST_MODEL_FLAGS = [
+    _engine("revision", str, "A commit, tag or branch on the hub."),
+    _engine("chat-template", str, "A file, or Jinja text in which \\n is a newline."),
+    _engine("tool-call-parser", str, "The format of its tool calls. By default it is read from the chat template."),
+    _engine("reasoning-parser", str, "The same, for its reasoning."),
+]
+ENGINE_FLAGS = [
+    _engine("model-impl", str, "auto, native or transformers. auto prefers Tokenloft's own implementation."),
+    _engine("device", str, "auto, cpu or cuda. auto takes a GPU if there is one."),
+    _engine("dtype", str, "auto, float32, bfloat16 or float16. With float32, results equal transformers'."),
+    _engine("quantization", str, "int8 or int4: quantize the weights at load. A quantized checkpoint needs no flag."),
+    _engine("tensor-parallel-size", int, "The GPUs, or CPU processes, across which each model is split."),
+    _engine("speculative-tokens", int, "The most tokens to guess ahead by prompt lookup; 0 is off."),
+    _engine("attention-backend", str, "auto, cpu, reference, triton or flash."),
+    _engine("max-model-len", context_length, "Caps every model's context; a shorter one keeps its own."),
+    _engine("max-num-seqs", int, "Sequences that a model runs at once."),
+    _engine("max-num-batched-tokens", int, "Tokens that one step computes. By default 256 on a CPU, 2048 on a GPU."),
+    _engine("kv-cache-tokens", int, "Each model's KV cache. By default it is sized from the free memory."),
+    _engine("gpu-memory-utilization", float, "The share of the GPU's memory that all models together may take."),
+    _engine("enforce-eager", bool, "Do not record CUDA graphs."),
+    _engine("max-loras", int, "Adapters that one step can mix."),
+    _engine("max-lora-rank", int, "The highest rank of an adapter."),
+    _engine("adapter-cache-bytes", int, "Host memory for each model's adapters, beside those in slots."),
+]
+GROUPS: dict[str, list[Flag]] = {
+    "models": [
+        Flag("model", list, [], f"{_SOURCES} Repeatable. By default {DEFAULT_MODEL}."),
+        Flag("max-loaded-models", int, None, "The most models in memory. On-demand models take turns within it."),
+        Flag("generation-config", str, None, "auto: take sampling defaults from each model's generation_config.json."),
+        Flag("override-generation-config", json.loads, None, 'Sampling defaults as JSON, such as {"top_p": 0.9}.'),
+    ],
+    "the first model": [
+        Flag("served-model-name", list, [], "One or more names for it."),
+        *FIRST_MODEL_FLAGS,
+        Flag("lora-modules", list, [], "Shared LoRA adapters for this run, each as name=path."),
+        Flag("prompt-adapters", list, [], "The same, for prompt tuning and p-tuning."),
+    ],
+    "address and keys": [
+        Flag("host", str, "127.0.0.1", "The address to listen on."),
+        Flag("port", int, 8000, "The port to listen on."),
+        Flag("api-key", list, [], "Keys of the project `default`, valid for this run.", alias="api-keys"),
+        Flag("admin-key", str, None, "An admin key, valid for this run."),
+        Flag("print-credentials", bool, False, "Print the first run's credentials even when there is no terminal."),
+    ],
+    "the engine of each model": ENGINE_FLAGS,
+    "requests": [
+        Flag("response-role", str, Options.response_role, "The role of chat replies."),
+        Flag("return-tokens-as-token-ids", bool, False, "Write tokens in logprobs as token_id:N."),
+        Flag(
+            "log-requests",
+            bool,
+            False,
+            "Log each request's id, parameters and the start of its prompt.",
+            alias="enable-log-requests",
+        ),
+        Flag("max-queued-requests", int, Options.max_queued_requests, "Requests that one project may have open."),
+        Flag("allowed-media-domains", list, [], "Hosts that image URLs may name. By default only data: URLs work."),
+        Flag("allowed-origins", list, ["*"], "For CORS, as are the next three."),
+        Flag("allowed-methods", list, ["*"], "Methods that browsers may use."),
+        Flag("allowed-headers", list, ["*"], "Headers that browsers may send."),
+        Flag("allow-credentials", bool, False, "Let browsers send credentials."),
+    ],
+    "several replicas": [
+        Flag("replica-group", str, "", "This replica's group, on which models can be placed."),
+        Flag("advertise-url", str, None, "Where other replicas reach this one. By default, the address listened on."),
+        Flag("grace-seconds", float, 30.0, "How long open requests may go on after SIGTERM."),
+    ],
+}
+FLAGS = [flag for group in GROUPS.values() for flag in group]
