@@ -54,7 +54,7 @@ def _postgresql_options(pool_size: int, timeout: float) -> dict[str, Any]:
 
 
 def redis_url(url: str) -> str:
-    """One spelling that redis-py and Celery both read. Celery would trust any certificate unless the URL says not to."""
+    """One spelling that redis-py and Celery both read. Left to itself, Celery would trust any certificate."""
     if url and not url.startswith(("redis://", "rediss://")):
         raise ImproperlyConfigured("REDIS_URL must start with redis:// or rediss://.")
     if not url.startswith("rediss://"):

@@ -35,7 +35,7 @@ def _chat_models(project: Project | None) -> dict[str, list[str]]:
         raise ApiError(404, "You are in no project yet. An operator can add you to one.")
     names: dict[str, list[str]] = {}
     for target in async_to_sync(targets.visible_to)(caller_of(ApiKey(project=project))):
-        if target.base.engine.generates and (target.adapter or target.name == target.base.name):
+        if target.model.generates and (target.adapter or target.name == target.model.name):
             names.setdefault("Adapters" if target.adapter else "Models", []).append(target.name)
     if not names:
         raise ApiError(404, "No chat model that this project may use is loaded.")

@@ -99,7 +99,7 @@ class KnownModel:
 
 @dataclass(frozen=True)
 class Catalog:
-    """A snapshot, which any thread may read. The models placed on this replica come first, those of its flags foremost."""
+    """A snapshot for any thread to read. The models of this replica's flags come first, then its other ones."""
 
     models: tuple[KnownModel, ...] = ()
     peers: tuple[Peer, ...] = ()

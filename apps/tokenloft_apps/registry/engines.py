@@ -118,7 +118,7 @@ def _facts(source: str, files: Path, config: EngineConfig, engine: "Engine") -> 
         generates=engine.generates,
         max_model_len=engine.max_model_len,
         max_lora_rank=config.max_lora_rank,
-        chat_template=config.chat_template,
+        chat_template=config.chat_template or (engine.vision.chat_template if engine.vision else None),
         dtype=config.dtype,
         quantization=config.quantization,
     )

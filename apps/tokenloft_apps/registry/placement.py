@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from tokenloft_apps.errors import ApiError
 from tokenloft_apps.registry.catalog import KnownModel
 from tokenloft_apps.registry.names import model_not_found
 from tokenloft_apps.registry.relay import HeldElsewhere
@@ -26,14 +27,18 @@ async def acquire(runtime: Runtime, model: KnownModel, param: str = "model") -> 
         return loaded
     if model.is_elsewhere:
         raise HeldElsewhere(runtime, model)
+    if model.on_demand and model.status is not None and runtime.loader:
+        return await runtime.loader.load_on_demand(model.name)
+    raise not_available(model, param)
+
+
+def not_available(model: KnownModel, param: str = "model") -> ApiError:
     if model.status is None:
         groups = f" It is placed on the replica groups {', '.join(model.replica_groups)}." * bool(model.replica_groups)
-        raise unavailable(f"No live replica has the model {model.name!r} ready.{groups}", "model_unavailable")
-    if model.on_demand and runtime.loader:
-        return await runtime.loader.load_on_demand(model.name)
+        return unavailable(f"No live replica has the model {model.name!r} ready.{groups}", "model_unavailable")
     if model.has_failed:
-        raise model_not_found(model.name, param=param)
-    raise unavailable(f"The model {model.name!r} is still loading.", "model_loading")
+        return model_not_found(model.name, param=param)
+    return unavailable(f"The model {model.name!r} is still loading.", "model_loading")
 
 
 def acquire_now(caller: Caller, name: str | None, param: str = "model") -> LoadedModel:

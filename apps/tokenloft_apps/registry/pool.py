@@ -128,7 +128,7 @@ class ModelPool:
                 built = await engines.load(spec.source, spec.config, report)
             except OutOfRoomError as error:
                 report("making room", None)
-                if not await self._make_room(state, error.missing_bytes):
+                if not await self._make_room(state, getattr(error, "missing_bytes", None)):
                     raise
             else:
                 model = LoadedModel(state.desired.names, spec.source, built.engine)

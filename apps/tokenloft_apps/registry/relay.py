@@ -96,7 +96,7 @@ class HeldElsewhere(ApiError):  # noqa: N818
         raise self._as_plain_error()
 
     def _holders(self, headers: Iterable[Header]) -> list[Peer]:
-        """Those with the model in memory share its requests. Otherwise all replicas ask the same one, so only it loads."""
+        """Holders with the model in memory share its requests. If none has it, all replicas ask the same one."""
         if any(name == PASSED_ON for name, _ in headers):
             return []
         loaded = [peer for peer in self._model.holders if self._model.name in peer.loaded]

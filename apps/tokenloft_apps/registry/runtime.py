@@ -32,7 +32,6 @@ class LoadedModel:
     names: tuple[str, ...]  # the first is the one that the ledger uses
     source: str
     engine: "Engine"
-    created: int = field(default_factory=lambda: int(time.time()))
     sampling_defaults: Mapping[str, float | int] = field(default_factory=dict)  # by SamplingParams' names
     open_requests: int = 0
     last_used: float = field(default_factory=time.monotonic)

@@ -96,7 +96,7 @@ def status_of(name: str) -> ModelStatus:
 
 
 def served_status(model: ServedModel) -> ModelStatus:
-    """This replica's status if the model is placed here. Otherwise the best one of the replicas on which it is placed."""
+    """This replica's status if the model is placed here, or else the best among the replicas that it is placed on."""
     catalog = get_runtime().catalog
     known = next((each for each in catalog.models if each.name == model.name), None)
     if known is None or known.status is not None:

@@ -55,7 +55,7 @@ VLLM_FLAGS = [
     VllmFlag("enable-expert-parallel", _ONLY_TENSORS),
     _valued("pipeline-parallel-size", _ONLY_TENSORS, ["1"], short="-pp"),
     _valued("data-parallel-size", _ONLY_TENSORS, ["1"], short="-dp"),
-    _valued("distributed-executor-backend", "a model's ranks are always processes on this machine", ["mp", "uni"]),
+    _valued("distributed-executor-backend", "ranks are always processes on this machine", ["mp", "uni"]),
     _valued("cpu-offload-gb", "a model's weights are all on its device", ["0"]),
     _valued("swap-space", "a pre-empted sequence is computed again, not swapped out"),
     _valued("block-size", "the attention back end chooses the size of the KV cache's pages"),

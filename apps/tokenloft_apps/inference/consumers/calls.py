@@ -15,7 +15,7 @@ from tokenloft_apps.inference.calls.base import Call, Json, StreamingCall, Usage
 from tokenloft_apps.inference.consumers.events import EventStream
 from tokenloft_apps.inference.consumers.queued import QueuedConsumer
 from tokenloft_apps.inference.running import Deltas, Run
-from tokenloft_apps.inference.targets import HeldElsewhere
+from tokenloft_apps.registry.relay import HeldElsewhere
 from tokenloft_apps.tenants.caller import Caller
 from tokenloft_engine import Delta
 

@@ -5,8 +5,8 @@ from typing import TypeVar
 
 from tokenloft_apps.inference.consumers.base import ApiConsumer
 from tokenloft_apps.inference.queues import Ticket, get_queues
-from tokenloft_apps.inference.targets import HeldElsewhere
 from tokenloft_apps.inference.wire.parsing import parse
+from tokenloft_apps.registry.relay import HeldElsewhere
 from tokenloft_apps.tenants.caller import Caller
 
 Body = TypeVar("Body")
