@@ -1,9 +1,10 @@
 """The base of the management API's serializers, which both check requests and describe them in the OpenAPI schema."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 from rest_framework.request import Request
 
@@ -52,6 +53,14 @@ class ClosedSchema(Schema):
 class UnixTime(serializers.IntegerField):
     def to_representation(self, value: datetime) -> int:  # type: ignore[override]
         return int(value.timestamp())
+
+
+@extend_schema_field(str)
+class OneOf(serializers.ChoiceField):
+    """A choice that the OpenAPI schema lists in words. Its enumerations are named after fields, and would collide."""
+
+    def __init__(self, choices: Sequence[str], help_text: str = "", **options: Any) -> None:
+        super().__init__(list(choices), help_text=f"`{'` or `'.join(choices)}`. {help_text}".strip(), **options)
 
 
 def unix_seconds(**options: Any) -> serializers.IntegerField:

@@ -5,21 +5,10 @@ import psutil
 from playwright.sync_api import expect
 
 from tests import tiny
+from tests.browser.pages import click, pick, row
 from tests.e2e.server import ADMIN_KEY, accepted, eventually, refusal, serve
 
 QUESTION = "the quick <b>brown</b> fox"
-
-
-def click(page, *names):
-    """Links and buttons, one page after another. An icon's name may come before a link's."""
-    for name in names:
-        exactly = re.compile(rf"^([a-z_]+ )?{re.escape(name)}$")
-        with page.expect_navigation():
-            page.get_by_role("link", name=exactly).or_(page.get_by_role("button", name=exactly)).first.click()
-
-
-def row(page, text):
-    return page.locator("#result_list tbody tr").filter(has_text=text)
 
 
 def run_command(page, text, label):
@@ -98,8 +87,7 @@ def test_an_operators_first_day(log_in, server, checkpoints, tmp_path):
 
     billed = server.billed(key)[0]
     click(page, "Playground")
-    with page.expect_navigation():
-        page.get_by_label("Bill to").select_option(label="Owls & <co>")
+    page.get_by_label("Bill to").select_option(label="Owls & <co>")
     playground = page.url
     assert chat(page, "m", "hoot") == replies[:2]
     assert server.billed(key)[0] == billed + 2
@@ -131,8 +119,7 @@ def test_a_member_gets_nothing_of_another_project(log_in, server):
     click(operator, "Users", "Add user")
     operator.get_by_label("Username").fill("lead")
     operator.locator("[name=new_password]").fill("larks at dawn")
-    operator.locator(".select2-search__field").fill("Larks")
-    operator.get_by_role("option", name="Larks").last.click()
+    pick(operator, "Larks")
     click(operator, "Save")
 
     page = log_in("lead", "larks at dawn")

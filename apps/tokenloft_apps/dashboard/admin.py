@@ -1,5 +1,5 @@
 """Django looks for this module. Importing the pages registers them."""
 
-from tokenloft_apps.dashboard.pages import adapters, audit, batches, keys, models, projects, usage, users
+from tokenloft_apps.dashboard.pages import adapters, audit, batches, invitations, keys, models, projects, usage, users
 
-__all__ = ["adapters", "audit", "batches", "keys", "models", "projects", "usage", "users"]
+__all__ = ["adapters", "audit", "batches", "invitations", "keys", "models", "projects", "usage", "users"]

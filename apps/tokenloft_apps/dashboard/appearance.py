@@ -24,7 +24,11 @@ UNFOLD = {
     "SITE_ICON": lambda request: static("dashboard/icon.svg"),
     "SITE_FAVICONS": [{"rel": "icon", "href": lambda request: static("dashboard/icon.svg")}],
     "STYLES": [lambda request: static("dashboard/dashboard.css")],
-    "SCRIPTS": [lambda request: static("dashboard/dashboard.js")],
+    "SCRIPTS": [
+        lambda request: static("dashboard/dashboard.js"),
+        lambda request: static("dashboard/forms.js"),
+        lambda request: static("dashboard/live.js"),
+    ],
     "LOGIN": {"form": "tokenloft_apps.dashboard.logins.LoginForm"},
     "ACCOUNT": {
         "navigation": [

@@ -1,25 +1,29 @@
 """What the admin classes share: who sees which rows, and how a service's refusal gets onto the page."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from django import forms
 from django.contrib import admin, messages
 from django.contrib.admin.utils import quote, unquote
+from django.db import transaction
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.template.loader import render_to_string
-from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
 from unfold.admin import ModelAdmin
 
-from tokenloft_apps.dashboard import cells
+from tokenloft_apps.dashboard import cells, search, submissions
+from tokenloft_apps.dashboard.commands import Command, command_page
+from tokenloft_apps.dashboard.filters import choice_filter
+from tokenloft_apps.dashboard.forms import SEEN
+from tokenloft_apps.dashboard.labels import project_labels
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.tenants.audit import Actor
 from tokenloft_apps.tenants.users import projects_of
+
+__all__ = ["AdminBase", "Command", "ProjectAdminBase", "ReadOnly", "actor_of", "is_operator"]
 
 
 def actor_of(request: HttpRequest) -> Actor:
@@ -30,30 +34,10 @@ def is_operator(request: HttpRequest) -> bool:
     return bool(getattr(request.user, "is_superuser", False))
 
 
-def show_refusal(form: forms.BaseForm, refusal: ApiError) -> None:
-    form.add_error(refusal.param if refusal.param in form.fields else None, refusal.message)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Command:
-    """A button on a row. It leads to a page that says what will happen, and a POST from there does it."""
-
-    label: str
-    explanation: str
-    run: Callable[[HttpRequest, Any, Any], HttpResponse | str]  # (request, row, form): a page, or a message
-    offered: Callable[[HttpRequest, Any], bool] = lambda request, row: True
-    form: Callable[..., forms.BaseForm] = forms.Form
-    dangerous: bool = False
-    in_list: bool = True
-
-    @property
-    def slug(self) -> str:
-        return self.label.lower().replace(" ", "-")
-
-
 class AdminBase(ModelAdmin):
     """For operators only. Django's per-model permissions play no part: a user is an operator or a member."""
 
+    project_field = "project_id"
     commands: list[Command] = []
     view_fields: list[str] = []  # shown in place of the form to one who may not change the row
     when_empty = "There is nothing here yet."
@@ -78,29 +62,48 @@ class AdminBase(ModelAdmin):
         return self.has_view_permission(request)
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False  # Django would delete the row itself. A command calls the service.
+        return False  # Django would bypass the service, so deleting is a command
+
+    def get_list_filter(self, request: HttpRequest) -> Sequence[Any]:
+        return [choice_filter(each) if isinstance(each, str) else each for each in self.list_filter]
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest) -> bool:
-        """Django would filter on any column, and so let a key's digest be guessed letter by letter."""
-        offered = [getattr(each, "parameter_name", each) for each in self.get_list_filter(request)]
-        return lookup.partition("__")[0] in offered and super().lookup_allowed(lookup, value, request)
+        """Django would filter on any column: unseen by the user, and on a key's digest letter by letter."""
+        return lookup in [each.parameter_name for each in self.get_list_filter(request)]
+
+    def get_search_results(self, request: HttpRequest, queryset: QuerySet[Any], search_term: str) -> tuple[Any, bool]:
+        return queryset.filter(search.containing(search_term, self.search_fields)), False
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Any:
         row = super().get_object(request, object_id, from_field) if self.has_view_permission(request) else None
         if row is None:
             raise Http404
+        self.prepare_rows(request, [row])
         return row
+
+    def get_changelist_instance(self, request: HttpRequest) -> Any:
+        listing = super().get_changelist_instance(request)
+        listing.problems = [spec.problem for spec in listing.filter_specs if getattr(spec, "problem", "")]
+        self.prepare_rows(request, listing.result_list)
+        return listing
+
+    def prepare_rows(self, request: HttpRequest, rows: Sequence[Any]) -> None:
+        """Puts on each row what its cells need of the request, which Django does not pass to them."""
+        for row in rows:
+            row.project_label = project_labels(request).get(getattr(row, self.project_field, ""), "")
 
     def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
         if obj and self.view_fields and not self.has_change_permission(request, obj):
             return [(None, {"fields": self.view_fields})]
-        return super().get_fieldsets(request, obj)
+        return self.form_fieldsets(request, obj)
+
+    def form_fieldsets(self, request: HttpRequest, row: Any) -> Any:
+        return super().get_fieldsets(request, row)
 
     def get_list_display(self, request: HttpRequest) -> list[Any]:
         @admin.display(description="")
         def buttons(row: Any) -> str:
-            offered = [each for each in self._buttons(request, row) if each["command"].in_list]
-            return render_to_string("dashboard/buttons.html", {"buttons": offered})
+            return self._buttons(request, row, [each for each in self.commands if each.in_list])
 
         return [*self.columns(request), *([buttons] if any(each.in_list for each in self.commands) else [])]
 
@@ -120,26 +123,32 @@ class AdminBase(ModelAdmin):
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], **options: Any) -> Any:
         context |= {"show_save_and_continue": False, "show_save_and_add_another": False}
+        context["submission"] = submissions.new_token()
         if options.get("change"):
-            context |= {"buttons": self._buttons(request, options["obj"]), "panel": self.panel(request, options["obj"])}
+            context["panel"] = self.panel(request, row := options["obj"])
+            if any(each.offered(request, row) for each in self.commands):
+                context["buttons"] = self._buttons(request, row, self.commands)
         return super().render_change_form(request, context, **options)
 
-    def changeform_view(self, request: HttpRequest, *args: Any, **options: Any) -> Any:
+    def changeform_view(self, request: HttpRequest, object_id: str | None = None, *args: Any, **options: Any) -> Any:
         """If the service refuses to save, the transaction is undone and the form comes back with the reason."""
+        show_or_save = partial(super().changeform_view, request, object_id, *args, **options)
+        if request.method != "POST":
+            return show_or_save()
         try:
-            return super().changeform_view(request, *args, **options)
+            with transaction.atomic():
+                return self._reason_not_to_save(request, object_id) or show_or_save()
         except ApiError as refusal:
             request.META["refusal"] = refusal
-            return super().changeform_view(request, *args, **options)
+            return show_or_save()
 
     def get_form(self, request: HttpRequest, obj: Any = None, **options: Any) -> Any:
-        form = super().get_form(request, obj, **options)
-        if refusal := request.META.get("refusal"):
-            return type(form.__name__, (form,), {"clean": lambda form: show_refusal(form, refusal)})
+        form = super().get_form(request, obj, **options)  # a new class at each call
+        form.refusal, form.request = request.META.get("refusal"), request
         return form
 
     def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
-        """`save_model` saves all through the services, so that all is audited."""
+        """Does nothing: `save_model` makes every change through the services, which record it in the audit log."""
 
     def get_urls(self) -> list[URLPattern]:
         views = [(command.slug, partial(self._command_view, command)) for command in self.commands]
@@ -153,31 +162,30 @@ class AdminBase(ModelAdmin):
         return reverse(f"admin:{self._url_prefix}_{name}", args=[quote(row.pk)] if row else [])
 
     def command_page(self, request: HttpRequest, command: Command, row: Any = None) -> HttpResponse:
-        form = command.form(request.POST, request.FILES) if request.method == "POST" else command.form()
-        if fit := getattr(form, "fit_to", None):
-            fit(request, row)
-        if form.is_valid():
-            try:
-                outcome = command.run(request, row, form)
-            except ApiError as refusal:
-                show_refusal(form, refusal)
-            else:
-                if isinstance(outcome, HttpResponse):
-                    return outcome
-                messages.success(request, outcome)
-                return redirect(self.url("changelist"))
-        title = f"{command.label} “{row}”" if row else command.label
-        context = {"title": title, "command": command, "form": form, "back": self.url("changelist")}
-        return TemplateResponse(request, "dashboard/command.html", self.admin_site.each_context(request) | context)
+        return command_page(request, command, row, self.url("change", row) if command.stays else self.url("changelist"))
 
     @property
     def _url_prefix(self) -> str:
         return f"{self.opts.app_label}_{self.opts.model_name}"
 
-    def _buttons(self, request: HttpRequest, row: Any) -> list[dict[str, Any]]:
-        return [
-            {"command": each, "url": self.url(each.slug, row)} for each in self.commands if each.offered(request, row)
+    def _reason_not_to_save(self, request: HttpRequest, object_id: str | None) -> HttpResponse | None:
+        if submissions.is_repeat(request):
+            return submissions.ignore_repeat(request, self.url("changelist"))
+        if object_id is None:
+            return None
+        row = self.get_object(request, unquote(object_id))
+        # Locked, so that what the form is compared with stays as it is until the form is saved.
+        list(self.model._base_manager.select_for_update().filter(pk=row.pk).values("pk"))
+        if SEEN in request.POST and not self.has_change_permission(request, row):
+            messages.error(request, f"Nothing was saved, because “{row}” can no longer be changed.")
+            return redirect(self.url("change", row))
+        return None
+
+    def _buttons(self, request: HttpRequest, row: Any, commands: Sequence[Command]) -> str:
+        buttons = [
+            {"command": each, "url": self.url(each.slug, row)} for each in commands if each.offered(request, row)
         ]
+        return cells.refreshed(f"buttons:{row.pk}", render_to_string("dashboard/buttons.html", {"buttons": buttons}))
 
     def _command_view(self, command: Command, request: HttpRequest, object_id: str) -> HttpResponse:
         row = self.get_object(request, unquote(object_id))
@@ -189,8 +197,6 @@ class AdminBase(ModelAdmin):
 
 class ProjectAdminBase(AdminBase):
     """Open to members too, who find only their projects' rows. Lists, counts and direct URLs all start from here."""
-
-    project_field = "project_id"
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return request.user.is_authenticated

@@ -1,9 +1,10 @@
 """Small pieces of HTML for tables and panels. Each escapes the text that it is given."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Literal
 
-from django.utils.html import format_html
+from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
 from tokenloft_apps.registry.prices import dollars
@@ -33,8 +34,22 @@ def when(moment: datetime | None, pattern: str = "%Y-%m-%d %H:%M") -> SafeString
     return format_html('<time datetime="{}" title="UTC">{}</time>', moment.isoformat(), moment.strftime(pattern))
 
 
-def two_lines(main: object, beneath: object) -> SafeString:
-    return format_html('<div class="two-lines"><span>{}</span><small>{}</small></div>', main, beneath)
+def two_lines(main: object, *beneath: object) -> SafeString:
+    notes = format_html_join("", "<small>{}</small>", ([note] for note in beneath))
+    return format_html('<div class="two-lines"><span>{}</span>{}</div>', main, notes)
+
+
+def some(names: Sequence[str], most: int) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more or NONE
+
+
+def refreshed(key: str, content: object, *, while_: bool = False) -> SafeString:
+    """A part that dashboard.js replaces with the part of the same key in a newer copy of the page.
+
+    It fetches such a copy every few seconds for as long as any part on the page has `while_` set.
+    """
+    return format_html('<div data-refreshed="{}" data-running="{}">{}</div>', key, "yes" if while_ else "", content)
 
 
 def money(picodollars: int) -> str:

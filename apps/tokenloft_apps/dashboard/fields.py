@@ -1,5 +1,7 @@
 """Form fields that several pages use."""
 
+import difflib
+from collections.abc import Collection
 from dataclasses import fields
 from decimal import Decimal
 from typing import Any
@@ -8,6 +10,7 @@ from django import forms
 from django.core.validators import MaxValueValidator
 from unfold import widgets
 
+from tokenloft_apps.dashboard.forms import RowForm
 from tokenloft_apps.tenants.caller import Limits
 from tokenloft_apps.tenants.models import MAX_LIMIT, MAX_SPEND_CENTS
 
@@ -22,36 +25,52 @@ LIMITS_FIELDSET = (
 )
 
 
-def changes_in(form: forms.BaseForm) -> dict[str, Any]:
-    return {name: form.cleaned_data[name] for name in form.changed_data}
-
-
 class Text(forms.CharField):
     widget = widgets.UnfoldAdminTextInputWidget
+
+
+class MultilineText(forms.CharField):
+    """A browser sends every newline as CRLF. This gives LF."""
+
+    def to_python(self, value: Any) -> Any:
+        return (super().to_python(value) or "").replace("\r\n", "\n")
+
+    def has_changed(self, initial: Any, data: Any) -> bool:
+        return bool(self.to_python(data) != self.to_python(initial))
 
 
 class Names(forms.CharField):
     """A list, written with commas between."""
 
-    widget = widgets.UnfoldAdminTextInputWidget
+    widget: Any = widgets.UnfoldAdminTextInputWidget
+    separator = ", "
 
     def prepare_value(self, value: Any) -> Any:
-        return ", ".join(value) if isinstance(value, list) else value
+        return self.separator.join(value) if isinstance(value, list) else value
 
     def to_python(self, value: Any) -> Any:
-        return [name.strip() for name in (super().to_python(value) or "").split(",") if name.strip()]
+        names = (super().to_python(value) or "").split(self.separator[0])
+        return list(dict.fromkeys(name.strip() for name in names if name.strip()))
 
     def has_changed(self, initial: Any, data: Any) -> bool:
-        return bool(self.to_python(data) != (initial or []))
+        return bool(self.to_python(data) != self.to_python(self.prepare_value(initial)))
+
+
+class Lines(Names):
+    """A list of names that may hold commas, one to a line."""
+
+    widget = widgets.UnfoldAdminTextareaWidget({"rows": 2})
+    separator = "\n"
 
 
 class Dollars(forms.DecimalField):
     """Shown in dollars, and stored as a whole number of their smallest part."""
 
-    widget = widgets.UnfoldAdminDecimalFieldWidget
+    widget = widgets.UnfoldAdminTextInputWidget({"inputmode": "decimal"})
 
     def __init__(self, decimals: int, highest: Decimal, **options: Any) -> None:
-        super().__init__(min_value=Decimal(0), max_value=highest, decimal_places=decimals, required=False, **options)
+        options.setdefault("required", False)
+        super().__init__(min_value=Decimal(0), max_value=highest, decimal_places=decimals, **options)
         self._decimals = decimals
 
     def prepare_value(self, value: Any) -> Any:
@@ -65,10 +84,19 @@ class Dollars(forms.DecimalField):
         return super().has_changed(self.to_python(self.prepare_value(initial)), data)
 
 
-class LimitsForm(forms.ModelForm[Any]):
+class LimitsForm(RowForm):
     spend_limit_cents = Dollars(2, Decimal(MAX_SPEND_CENTS) / 100, label="Spend per month, in USD")
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         for name in self.fields.keys() & _COUNTED_LIMITS:
             self.fields[name].validators.append(MaxValueValidator(MAX_LIMIT))
+
+    def refuse_unknown_models(self, field: str, known: Collection[str]) -> None:
+        """A mistyped name would block or allow nothing. Names that were stored before may stay."""
+        for name in self.cleaned_data.get(field) or ():
+            if name not in known and name not in (self.initial.get(field) or ()):
+                alike = difflib.get_close_matches(name[:200], list(known), 1)
+                advice = f" Did you mean “{alike[0]}”?" if alike else ""
+                self.add_error(field, f"This project has no model or adapter “{name[:200]}”.{advice}")
+                return

@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 from django import forms
+from django.conf import settings
 from django.db.models import Q
 from django.utils import timezone
 from django.utils.crypto import salted_hmac
@@ -13,7 +14,7 @@ from unfold.forms import AuthenticationForm
 from tokenloft_apps.dashboard.models import LoginAttempt
 
 WINDOW = timedelta(minutes=15)
-# The first is the lowest, so that one address cannot lock a user out of the others.
+# The limit for a user at one address is the lowest, so that failures from there cannot lock the user out elsewhere.
 PER_USER_AND_ADDRESS, PER_USER, PER_ADDRESS = 5, 25, 50
 
 
@@ -24,6 +25,8 @@ class LoginForm(AuthenticationForm):  # type: ignore[misc]
     }
 
     def clean(self) -> Any:
+        if not settings.PASSWORD_LOGIN:
+            raise forms.ValidationError("Passwords are turned off here. Use single sign-on.")
         if self.errors:
             return self.cleaned_data
         digest = salted_hmac(__name__, self.cleaned_data["username"], algorithm="sha256").hexdigest()

@@ -1,12 +1,16 @@
 """A chat in the browser, billed to one of the user's projects like any other request."""
 
+from typing import Any
+
 from asgiref.sync import async_to_sync
 from django.contrib import admin
-from django.http import Http404, HttpRequest, HttpResponse
+from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
+from django.shortcuts import get_object_or_404
 from django.template.response import TemplateResponse
 
 from tokenloft_apps import database
 from tokenloft_apps.dashboard import sessions
+from tokenloft_apps.dashboard.labels import project_labels
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.inference import targets
 from tokenloft_apps.inference.consumers.calls import CallConsumer
@@ -16,30 +20,33 @@ from tokenloft_apps.tenants.caller import Caller
 from tokenloft_apps.tenants.models import DEFAULT_PROJECT_ID, ApiKey, Project
 
 
-def playground(request: HttpRequest) -> HttpResponse:
+def page(request: HttpRequest) -> HttpResponse:
     projects = {project.id: project for project in users.projects_of(request.user).filter(archived_at=None)}
     if (chosen := request.GET.get("project")) and chosen not in projects:
         raise Http404
     project = projects.get(chosen or DEFAULT_PROJECT_ID) or next(iter(projects.values()), None)
-    try:
-        names, obstacle = _chat_models(project), None
-    except ApiError as refusal:
-        names, obstacle = {}, refusal.message
-    context = {"title": "Playground", "projects": projects.values(), "project": project, "names": names}
-    context |= {"obstacle": obstacle, "wanted": request.GET.get("model")}
+    labels = {each: label for each, label in project_labels(request).items() if each in projects}
+    context = {"title": "Playground", "projects": labels, "project": project, "offer": project and _offer(project)}
     return TemplateResponse(request, "dashboard/playground.html", admin.site.each_context(request) | context)
 
 
-def _chat_models(project: Project | None) -> dict[str, list[str]]:
-    if project is None:
-        raise ApiError(404, "You are in no project yet. An operator can add you to one.")
-    names: dict[str, list[str]] = {}
-    for target in async_to_sync(targets.visible_to)(caller_of(ApiKey(project=project))):
-        if target.model.generates and (target.adapter or target.name == target.model.name):
-            names.setdefault("Adapters" if target.adapter else "Models", []).append(target.name)
-    if not names:
-        raise ApiError(404, "No chat model that this project may use is loaded.")
-    return names
+def models_of(request: HttpRequest, project_id: str) -> HttpResponse:
+    """For a change of "Bill to", which loads no new page, so that the chat and its settings stay."""
+    return JsonResponse(_offer(get_object_or_404(users.projects_of(request.user), id=project_id, archived_at=None)))
+
+
+def _offer(project: Project) -> dict[str, Any]:
+    """The models and adapters that the project can chat with, and the reason if there are none."""
+    try:
+        visible = async_to_sync(targets.visible_to)(caller_of(ApiKey(project=project)))
+    except ApiError as refusal:
+        return {"models": [], "obstacle": refusal.message}
+    models = [
+        {"name": target.name, "group": "Adapters" if target.adapter else "Models"}
+        for target in visible
+        if target.model.generates and (target.adapter or target.name == target.model.name)
+    ]
+    return {"models": models, "obstacle": "" if models else "No chat model that this project may use is loaded."}
 
 
 class PlaygroundChat(CallConsumer):

@@ -1,8 +1,9 @@
-"""The admin site: its first page, its login and its navigation."""
+"""The admin site: its pages that list no model, its login and its navigation."""
 
 from typing import Any
 
 from django.apps import apps
+from django.conf import settings
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.template.response import TemplateResponse
@@ -21,16 +22,37 @@ _NAVIGATION = {
         ("Projects", "folder", "tenants.Project"),
         ("API keys", "key", "tenants.ApiKey"),
         ("Users", "group", "auth.User"),
+        ("Invitations", "mail", "tenants.Invitation"),
     ],
-    "Records": [("Usage", "receipt_long", "usage.Entry"), ("Audit log", "history", "tenants.AuditEvent")],
+    "Records": [
+        ("Usage", "receipt_long", "usage.Entry"),
+        ("Audit log", "history", "tenants.AuditEvent"),
+    ],
 }
 
 
 class DashboardSite(UnfoldAdminSite):  # type: ignore[misc]
-    def extra_urls(self) -> list[URLPattern]:
-        from tokenloft_apps.dashboard.playground import playground
+    """Django makes the site before the models can be imported, so its methods import the pages."""
 
-        return [path("playground/", self.admin_view(playground), name="playground")]
+    login_template = "dashboard/login.html"
+
+    def extra_urls(self) -> list[URLPattern]:
+        from tokenloft_apps.dashboard import joining, playground, single_sign_on
+
+        return [
+            path("playground/", self.admin_view(playground.page), name="playground"),
+            path("playground/<project_id>/models", self.admin_view(playground.models_of)),
+            # These three are for people who are not logged in.
+            path("sso/", single_sign_on.start, name="sso"),
+            path("sso/callback/", single_sign_on.callback, name="sso_callback"),
+            path("invitation/", joining.invitation_page),
+        ]
+
+    def each_context(self, request: HttpRequest) -> dict[str, Any]:
+        context: dict[str, Any] = super().each_context(request)
+        if request.user.is_authenticated and not (settings.PASSWORD_LOGIN and request.user.has_usable_password()):
+            context["account_links"] = context["account_links"][1:]  # all but "Change password"
+        return context | {"single_sign_on": bool(settings.OIDC_ISSUER), "password_login": settings.PASSWORD_LOGIN}
 
     def index(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
         from tokenloft_apps.dashboard.overview import context_for
@@ -45,6 +67,15 @@ class DashboardSite(UnfoldAdminSite):  # type: ignore[misc]
         form = getattr(response, "context_data", {}).get("form")
         if form and form.has_error("__all__", "throttled"):
             response.status_code = 429
+        return response
+
+    def password_change(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> Any:
+        from tokenloft_apps.tenants import audit, users
+
+        before = getattr(request.user, "password", None)
+        response = super().password_change(request, extra_context)
+        if getattr(request.user, "password", None) != before:
+            users.record_password_change(audit.Actor.of_user(request.user), request.user)
         return response
 
     def get_sidebar_list(self, request: HttpRequest) -> list[dict[str, Any]]:

@@ -12,6 +12,11 @@ from tokenloft_apps.tenants.caller import Caller
 from tokenloft_apps.tenants.models import AuditEvent, Project
 
 
+def user_id(user: Any) -> str:
+    """How the audit log names a user."""
+    return f"user:{user.get_username()}"
+
+
 @dataclass(frozen=True)
 class Actor:
     type: Literal["api_key", "session", "command"]
@@ -24,7 +29,7 @@ class Actor:
 
     @classmethod
     def of_user(cls, user: Any) -> Self:
-        return cls("session", f"user:{user.get_username()}", user.email)
+        return cls("session", user_id(user), user.email)
 
     @classmethod
     def of_command(cls) -> Self:
@@ -35,7 +40,11 @@ class Actor:
 
 
 def record(actor: Actor, event: str, resource_id: str, *, project: Project | None = None, **details: Any) -> None:
-    """`event` is like "api_key.created". By OpenAI's custom the details are `data` or `changes_requested`."""
+    """`event` is like "api_key.created".
+
+    As in OpenAI's log, the details are `data` for a new thing and `changes_requested` for a change. `previous` holds
+    the values that the change replaced.
+    """
     AuditEvent.objects.create(
         type=event,
         actor_type=actor.type,

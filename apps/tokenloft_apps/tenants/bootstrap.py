@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from django.conf import settings
 from django.contrib.auth.models import User
 from django.db import transaction
 
@@ -74,7 +75,7 @@ def first_run_credentials(api_key: bool, admin_key: bool) -> Credentials:
         made["api_key"] = services.create_key(actor, project, name="First key").value
     if admin_key and not issued.filter(project__isnull=True).exists():
         made["admin_key"] = services.create_key(actor, None, name="First admin key").value
-    if not (User.objects.exists() or AuditEvent.objects.filter(type="user.added").exists()):
+    if settings.PASSWORD_LOGIN and not (User.objects.exists() or AuditEvent.objects.filter(type="user.added").exists()):
         made["username"], made["password"] = "admin", secrets.token_urlsafe(18)
         User.objects.create_superuser(made["username"], password=made["password"])
         audit.record(actor, "user.added", f"user:{made['username']}", data={"role": "owner"})

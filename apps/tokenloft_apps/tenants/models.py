@@ -6,6 +6,7 @@ from dataclasses import fields
 from django.contrib.auth.models import User
 from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
+from django.db.models.functions import Now
 from django.utils import timezone
 
 from tokenloft_apps.tenants.caller import SCOPES, Limits
@@ -28,8 +29,16 @@ def new_key_id() -> str:
     return f"key_{secrets.token_hex(12)}"
 
 
+def new_invitation_id() -> str:
+    return f"invite-{secrets.token_hex(12)}"
+
+
 def all_scopes() -> list[str]:
     return list(SCOPES)
+
+
+def _empty_list() -> models.Value:
+    return models.Value([], models.JSONField())
 
 
 class Limited(models.Model):
@@ -67,7 +76,9 @@ class Project(Limited):
     # An empty deny-list is no restriction.
     model_mode = models.CharField(max_length=10, choices=ModelMode, default=ModelMode.DENY_LIST)
     model_ids = models.JSONField(default=list, blank=True)
-    members = models.ManyToManyField(User, related_name="projects", blank=True)
+    members = models.ManyToManyField(User, related_name="projects", blank=True, through="Membership")
+    # The identity provider's groups whose people become members when they sign in.
+    groups = models.JSONField(default=list, db_default=_empty_list(), blank=True)
     created_at = models.DateTimeField(default=timezone.now, editable=False)
     archived_at = models.DateTimeField(null=True, editable=False)
 
@@ -77,6 +88,64 @@ class Project(Limited):
     @property
     def status(self) -> str:
         return "archived" if self.archived_at else "active"
+
+
+class Membership(models.Model):
+    class Role(models.TextChoices):
+        MEMBER = "member"
+        OWNER = "owner"  # may also add and remove the project's members
+
+    project = models.ForeignKey(Project, models.CASCADE, related_name="memberships")
+    user = models.ForeignKey(User, models.CASCADE, related_name="memberships")
+    role = models.CharField(max_length=6, choices=Role, default=Role.MEMBER, db_default="member")
+    groups = models.JSONField(default=list, db_default=_empty_list())  # those that gave it; empty if given by hand
+    added_at = models.DateTimeField(default=timezone.now, db_default=Now())
+
+    class Meta:
+        db_table = "tenants_project_members"  # as released
+        unique_together = [("project", "user")]
+
+    def __str__(self) -> str:
+        return f"{self.user} in {self.project}"
+
+
+class Identity(models.Model):
+    """Who a user is at an identity provider. It outlasts the user, so that a deleted one cannot sign in again."""
+
+    issuer = models.CharField(max_length=500)
+    subject = models.CharField(max_length=255)
+    user = models.ForeignKey(User, models.SET_NULL, null=True, related_name="identities")
+    groups = models.JSONField(default=list)  # as of the last sign-in
+    is_operator_by_group = models.BooleanField(default=False)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(name="tenants_identity_once", fields=["issuer", "subject"])]
+
+    def __str__(self) -> str:
+        return f"{self.subject} at {self.issuer}"
+
+
+class Invitation(models.Model):
+    class Role(models.TextChoices):
+        READER = "reader", "Member"
+        OWNER = "owner", "Operator"
+
+    id = models.CharField(primary_key=True, max_length=40, default=new_invitation_id, editable=False)
+    email = models.EmailField()
+    role = models.CharField(max_length=6, choices=Role)
+    projects = models.JSONField(default=list)  # [{"id": ..., "role": ...}]
+    digest = models.CharField(max_length=64, unique=True)  # of the secret in its link
+    created_at = models.DateTimeField(default=timezone.now)
+    expires_at = models.DateTimeField()
+    accepted_at = models.DateTimeField(null=True)
+    deleted_at = models.DateTimeField(null=True)
+
+    def __str__(self) -> str:
+        return self.email
+
+    @property
+    def status(self) -> str:
+        return "accepted" if self.accepted_at else "expired" if self.expires_at <= timezone.now() else "pending"
 
 
 class ServiceAccount(models.Model):
@@ -113,6 +182,8 @@ class ApiKey(Limited):
     from_flag = models.BooleanField(default=False, editable=False)
     # Such a key has no value and is in no list. It stands in the ledger for one user's chats in the dashboard.
     for_playground = models.BooleanField(default=False, editable=False)
+    # Who was shown its present value, as the audit log names them.
+    issued_by = models.CharField(max_length=200, default="", db_default="", editable=False)
     scopes = models.JSONField(default=all_scopes)
     allowed_models = models.JSONField(null=True, blank=True)  # null allows all
     created_at = models.DateTimeField(default=timezone.now, editable=False)

@@ -13,7 +13,7 @@ from django.db import models, transaction
 from django.utils import timezone
 
 from tokenloft_apps.errors import ApiError
-from tokenloft_apps.tenants import audit
+from tokenloft_apps.tenants import audit, members
 from tokenloft_apps.tenants.audit import Actor
 from tokenloft_apps.tenants.authentication import digest_of, forget_callers
 from tokenloft_apps.tenants.caller import SCOPES
@@ -51,8 +51,10 @@ def create_project(actor: Actor, **fields: Any) -> Project:
 @transaction.atomic
 def update_project(actor: Actor, project: Project, **changes: Any) -> None:
     _require_active(project)
-    _change(project, changes)
-    audit.record(actor, "project.updated", project.id, project=project, changes_requested=changes)
+    previous = _change(project, changes)
+    audit.record(actor, "project.updated", project.id, project=project, changes_requested=changes, previous=previous)
+    if "groups" in changes:
+        members.remove_members_of_former_groups(actor, project)
 
 
 @transaction.atomic
@@ -77,8 +79,8 @@ def create_service_account(actor: Actor, project: Project, **fields: Any) -> Ser
 @transaction.atomic
 def update_service_account(actor: Actor, account: ServiceAccount, **changes: Any) -> None:
     _require_active(account.project)
-    _change(account, changes)
-    audit.record(actor, "service_account.updated", account.id, project=account.project, changes_requested=changes)
+    details = {"changes_requested": changes, "previous": _change(account, changes)}
+    audit.record(actor, "service_account.updated", account.id, project=account.project, **details)
 
 
 @transaction.atomic
@@ -95,7 +97,7 @@ def create_key(
 ) -> IssuedKey:
     """With no project, an admin key."""
     _require_active(project)
-    value, stored = _new_value(project)
+    value, stored = _new_value(actor, project)
     key = ApiKey(project=project, service_account=service_account, **stored, **fields)
     _validate(key)
     key.save(force_insert=True)
@@ -106,8 +108,8 @@ def create_key(
 @transaction.atomic
 def update_key(actor: Actor, key: ApiKey, **changes: Any) -> None:
     _require_usable(key)
-    _change(key, changes)
-    audit.record(actor, "api_key.updated", key.id, project=key.project, changes_requested=changes)
+    previous = _change(key, changes)
+    audit.record(actor, "api_key.updated", key.id, project=key.project, changes_requested=changes, previous=previous)
 
 
 @transaction.atomic
@@ -117,7 +119,7 @@ def rotate_key(actor: Actor, key: ApiKey, grace_seconds: int = 0) -> IssuedKey:
     _require_usable(key)
     if key.from_flag:
         raise ApiError(400, "This key is given by a flag of `serve`. Change its value there.")
-    value, stored = _new_value(key.project)
+    value, stored = _new_value(actor, key.project)
     previous_digest = key.digest if grace_seconds else ""
     _change(key, {"previous_digest": previous_digest, "previous_expires_at": seconds_from_now(grace_seconds), **stored})
     changes = {"rotated": True, "grace_seconds": grace_seconds}
@@ -132,18 +134,21 @@ def revoke_key(actor: Actor, key: ApiKey) -> None:
         audit.record(actor, "api_key.deleted", key.id, project=key.project)
 
 
-def _new_value(project: Project | None) -> tuple[str, dict[str, str]]:
+def _new_value(actor: Actor, project: Project | None) -> tuple[str, dict[str, str]]:
     kind = "sk-loft-" if project else "sk-admin-"
     value = kind + secrets.token_hex(32)
-    return value, {"prefix": value[: len(kind) + 6], "digest": digest_of(value.encode())}
+    return value, {"prefix": value[: len(kind) + 6], "digest": digest_of(value.encode()), "issued_by": actor.id}
 
 
-def _change(row: models.Model, changes: dict[str, Any]) -> None:
+def _change(row: models.Model, changes: dict[str, Any]) -> dict[str, Any]:
+    """Returns the values that were replaced."""
+    previous = {name: getattr(row, name) for name in changes}
     for name, value in changes.items():
         setattr(row, name, value)
     _validate(row)
     row.save(update_fields=list(changes))
     transaction.on_commit(forget_callers)
+    return previous
 
 
 def _validate(row: models.Model) -> None:

@@ -1,14 +1,14 @@
 """The people who log in to the dashboard. An operator manages everything; a member, the projects that list them."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from django.contrib.auth.models import User
-from django.db import transaction
+from django.core.exceptions import ValidationError
+from django.db import IntegrityError, transaction
 from django.db.models import QuerySet
 
 from tokenloft_apps.errors import ApiError
-from tokenloft_apps.tenants import audit
+from tokenloft_apps.tenants import audit, members
 from tokenloft_apps.tenants.audit import Actor
 from tokenloft_apps.tenants.authentication import caller_of
 from tokenloft_apps.tenants.caller import Caller
@@ -20,30 +20,72 @@ def projects_of(user: Any) -> QuerySet[Project]:
     return projects if user.is_superuser else projects.filter(members=user)
 
 
+def find_by_email(email: str, param: str) -> User:
+    found = list(User.objects.filter(email__iexact=email)[:2])
+    if not found:
+        message = f"No user has the address {email[:254]!r}. They need an account first, or an invitation."
+        raise ApiError(400, message, param=param, code="user_not_found")
+    if len(found) > 1:
+        raise ApiError(400, f"Several users have the address {email!r}.", param=param)
+    return found[0]
+
+
 @transaction.atomic
-def save_user(actor: Actor, user: User, changed: Iterable[str] = ()) -> None:
-    """`changed` names the fields that differ from what is stored."""
-    is_new = user.pk is None
-    user.save()
-    role = {"role": "owner" if user.is_superuser else "member"}
-    if is_new:
-        audit.record(actor, "user.added", _id_of(user), data=role)
-    else:
-        audit.record(actor, "user.updated", _id_of(user), changes_requested=role | {"fields": list(changed)})
+def create_user(actor: Actor, password: str | None, **fields: Any) -> User:
+    """With no password, they can sign in only through the identity provider. `fields` are columns of User."""
+    user = User(is_staff=True, **fields)  # Django's admin lets only staff log in
+    user.username = User.normalize_username(user.username)
+    user.set_password(password)
+    try:
+        User._meta.get_field("username").clean(user.username, user)
+        user.save()
+    except ValidationError as error:
+        raise ApiError(400, error.messages[0], param="username") from None
+    except IntegrityError:
+        raise ApiError(400, "That username is taken.", param="username") from None
+    audit.record(actor, "user.added", audit.user_id(user), data={"role": "owner" if user.is_superuser else "member"})
+    return user
+
+
+@transaction.atomic
+def update_user(actor: Actor, user: User, password: str | None = None, **changes: Any) -> None:
+    """Writes only the columns that `changes` names, so that a stale copy of the user undoes nothing."""
+    if changes.get("is_superuser") is False or changes.get("is_active") is False:
+        _require_another_operator(user)
+    if "is_superuser" in changes:  # from now on it is someone's decision, and no longer a group's
+        user.identities.update(is_operator_by_group=False)
+    if "username" in changes:
+        ApiKey.objects.filter(issued_by=audit.user_id(user)).update(issued_by=f"user:{changes['username']}")
+    if password:
+        user.set_password(password)
+        user.save(update_fields=["password"])
+        record_password_change(actor, user)
+    _change(actor, user, changes)
+
+
+def set_operator_by_group(actor: Actor, user: User, is_operator: bool) -> None:
+    """The identity provider's word counts even if it leaves no operator."""
+    _change(actor, user, {"is_superuser": is_operator})
+
+
+def record_password_change(actor: Actor, user: Any) -> None:
+    audit.record(actor, "user.updated", audit.user_id(user), changes_requested={"password": "changed"})
 
 
 @transaction.atomic
 def delete_user(actor: Actor, user: User) -> None:
-    """The keys that they made go on working."""
-    audit.record(actor, "user.deleted", _id_of(user))
+    """The keys that they made keep working. Their identities are kept, so that signing in makes no new account."""
+    _require_another_operator(user)
+    audit.record(actor, "user.deleted", audit.user_id(user))
     user.delete()
 
 
-@transaction.atomic
 def set_membership(actor: Actor, project: Project, user: User, is_member: bool) -> None:
-    if project.members.contains(user) != is_member:
-        (project.members.add if is_member else project.members.remove)(user)
-        audit.record(actor, "user.added" if is_member else "user.deleted", _id_of(user), project=project)
+    """Leaves the role of an existing member as it is."""
+    if not is_member:
+        members.remove_member(actor, project, user)
+    elif not project.members.contains(user):
+        members.add_member(actor, project, user)
 
 
 def playground_caller(user: User, project_id: str) -> Caller:
@@ -57,5 +99,21 @@ def playground_caller(user: User, project_id: str) -> Caller:
     return caller_of(key)
 
 
-def _id_of(user: User) -> str:
-    return Actor.of_user(user).id
+def _change(actor: Actor, user: User, changes: dict[str, Any]) -> None:
+    if not (changes := {name: value for name, value in changes.items() if getattr(user, name) != value}):
+        return
+    previous, was_operator = {name: getattr(user, name) for name in changes}, user.is_superuser
+    for name, value in changes.items():
+        setattr(user, name, value)
+    user.save(update_fields=list(changes))
+    # As released, the event names the role and lists the changed fields.
+    summary = {"role": "owner" if user.is_superuser else "member", "fields": list(changes)}
+    previous["role"] = "owner" if was_operator else "member"
+    audit.record(actor, "user.updated", audit.user_id(user), changes_requested=summary | changes, previous=previous)
+
+
+def _require_another_operator(user: User) -> None:
+    # The lock keeps two operators from removing each other at the same moment.
+    operators = User.objects.select_for_update().filter(is_superuser=True, is_active=True).order_by("pk")
+    if list(operators) == [user]:
+        raise ApiError(400, "This is the last operator. Make another user an operator first.", code="last_operator")

@@ -9,7 +9,7 @@ from django.contrib.admin.utils import quote
 from tests.apps.dashboard.conftest import bill, store_adapter
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.registry.models import ServedModel
-from tokenloft_apps.tenants import services, users
+from tokenloft_apps.tenants import invitations, services, users
 from tokenloft_apps.tenants.models import ApiKey, AuditEvent
 from tokenloft_apps.usage.rollups import roll_up_batch
 
@@ -37,6 +37,7 @@ def foreign(actor, issue, log_in, project):
         store_adapter(None, "foreign-shared"),
         ServedModel.objects.create(name="foreign-model"),
         AuditEvent.objects.first(),
+        invitations.invite(actor, "foreign@example.com", "reader", {other.id: "member"}, "/").invitation,
     ]
 
 
@@ -50,7 +51,8 @@ def test_no_list_filter_count_or_autocomplete_tells_of_another_project(member, o
     urls = [*lists, "/admin/playground/", *(f"/admin/?by={by}" for by in ("project_id", "key_id", "model"))]
     urls += [AUTOCOMPLETE.format(*field) for field in [("apikey", "project"), ("project", "members")]]
     urls += [f"{KEYS}add/", "/admin/adapters/adapter/add/"]
-    assert sum("foreign" in text_of(operator.get(url)) for url in urls) >= len(urls) - 1  # there is no batch
+    silent = [url for url in urls if "foreign" not in text_of(operator.get(url))]
+    assert not [url for url in silent if not re.search("batch|finetuning", url)]  # no such rows are made here
 
     urls += [f"{url}?{query}" for url in lists for query in ("q=oreig", f"project_id={other.id}", f"key_id={key.id}")]
     urls += [f"/admin/?project={other.id}", f"/admin/playground/?project={other.id}"]
@@ -86,7 +88,9 @@ def test_a_member_looks_after_their_keys_but_cannot_reach_beyond_the_project(mem
     events, own = AuditEvent.objects.count(), f"/admin/tenants/project/{project.id}"
     assert member.get(f"{own}/change/").status_code == 200
     forbidden = [f"{own}/change/", f"{KEYS}add-admin-key/"]
-    forbidden += [f"/admin/{page}/add/" for page in ("tenants/project", "auth/user", "registry/servedmodel")]
+    forbidden += [
+        f"/admin/{page}/add/" for page in ("tenants/project", "auth/user", "tenants/invitation", "registry/servedmodel")
+    ]
     for url in forbidden:
         assert member.post(url, {"name": "x", "weight": 9, "model_mode": "deny_list"}).status_code == 403, url
     member.post(f"{own}/archive/")

@@ -36,6 +36,7 @@ def caller_with(value):
 
 def test_a_project_and_its_key_from_start_to_end(operator, log_in):
     lead = log_in("lead").user
+    ServedModel.objects.create(name="a", aliases=["b"])
     fields = {"name": "team", "weight": 1, "model_mode": "allow_list", "model_ids": "a, b,", "members": lead.id}
     operator.post(f"{PROJECTS}add/", fields)
     project = Project.objects.get(members=lead)

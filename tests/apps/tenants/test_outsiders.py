@@ -1,6 +1,7 @@
 """Every route in the schema, present or future, against every key that should get nothing from it."""
 
 import re
+from collections import defaultdict
 
 from django.core.management import call_command
 
@@ -22,7 +23,7 @@ def test_an_outsider_gets_nothing_from_any_route(client, manage, issue, project,
     events = AuditEvent.objects.count()
 
     routes = [
-        (method.upper(), path.removeprefix("/v1/organization/").format(**ids))
+        (method.upper(), path.removeprefix("/v1/organization/").format_map(defaultdict(lambda: "none", ids)))
         for path, methods in client.get("/openapi.json").json()["paths"].items()
         for method in methods
         if path.startswith("/v1/organization/")

@@ -20,6 +20,7 @@ from tokenloft_apps.dashboard import cells
 from tokenloft_apps.dashboard.base import Command, ProjectAdminBase, actor_of, is_operator
 from tokenloft_apps.dashboard.fields import Text
 from tokenloft_apps.dashboard.filters import ProjectFilter
+from tokenloft_apps.dashboard.labels import label_projects
 from tokenloft_apps.registry.runtime import get_runtime
 from tokenloft_apps.tenants.authentication import caller_of
 from tokenloft_apps.tenants.models import DEFAULT_PROJECT_ID, ApiKey, Project
@@ -59,6 +60,7 @@ class UploadForm(forms.Form):
         projects = projects_of(request.user).filter(archived_at=None)
         callers = [caller_of(ApiKey(project=project)) for project in projects]
         fields["project"].queryset = projects
+        label_projects(fields["project"], request)
         fields["base_model"].choices = [
             (model.name, model.name)
             for model in get_runtime().models
@@ -112,7 +114,7 @@ def _delete(request: HttpRequest, adapter: Adapter, form: forms.Form) -> str:
 
 
 def _recent_use() -> dict[tuple[str | None, str], Counter[str]]:
-    """By owner and name. The ledger has only the name, which means the shared adapter unless the project has one."""
+    """By owner and name. A name in the ledger is the project's own adapter if it has one, and else the shared one."""
     now, owned = int(timezone.now().timestamp()) + 1, set(Adapter.objects.values_list("project_id", "name"))
     use: dict[tuple[str | None, str], Counter[str]] = {adapter: Counter() for adapter in owned}
     for row in sum_usage(now - USE_DAYS * DAY, now, DAY, ~Q(adapter=""), ["project_id", "adapter"]):
@@ -205,8 +207,8 @@ class AdapterAdmin(ProjectAdminBase):
         return cells.two_lines(cells.badge("unavailable", "bad"), reason) if reason else cells.badge("ready", "good")
 
     @admin.display(ordering="project__name")
-    def owner(self, adapter: Adapter) -> str:
-        return adapter.project.name if adapter.project else cells.badge("shared", "idle")
+    def owner(self, adapter: Any) -> str:
+        return adapter.project_label if adapter.project else cells.badge("shared", "idle")
 
     def kind(self, adapter: Adapter) -> str:
         return adapter.current.get_kind_display()

@@ -3,7 +3,7 @@ from functools import partial
 from typing import Any
 
 from django import forms
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.http import HttpRequest
 from django.template.loader import render_to_string
 from django.utils.html import format_html
@@ -11,18 +11,22 @@ from unfold import widgets
 
 from tokenloft_apps.dashboard import cells, live
 from tokenloft_apps.dashboard.base import AdminBase, Command, actor_of
-from tokenloft_apps.dashboard.fields import Dollars, Names, Text, changes_in
+from tokenloft_apps.dashboard.fields import Dollars, MultilineText, Names, Text
+from tokenloft_apps.dashboard.forms import RowForm, changes_in
 from tokenloft_apps.registry import services
 from tokenloft_apps.registry.models import DTYPES, PRICE_COLUMNS, ServedModel
 from tokenloft_apps.registry.prices import MAX_PRICE, PRICE_DECIMALS, Prices, dollars_per_million
 from tokenloft_apps.registry.runtime import get_runtime
+from tokenloft_apps.tenants.models import ApiKey, Project
+from tokenloft_apps.usage.models import Entry, Rollup
+from tokenloft_apps.usage.rollups import DAY
 
 _price = partial(Dollars, PRICE_DECIMALS, MAX_PRICE)
 
 
-class ModelForm(forms.ModelForm[ServedModel]):
+class ModelForm(RowForm):
     source = Text(max_length=1000, help_text="A hub id, such as Qwen/Qwen3-0.6B, or a folder on the server.")
-    name = Text(required=False, help_text="What requests call it, for good. By default, the source.")
+    name = Text(required=False, help_text="What requests and the ledger call it. By default, the source.")
     aliases = Names(label="Other names", required=False, help_text="With commas between.")
     max_model_len = forms.IntegerField(
         label="Context length",
@@ -37,7 +41,7 @@ class ModelForm(forms.ModelForm[ServedModel]):
         choices=[("", "The server's default"), *zip(DTYPES, DTYPES, strict=True)],
         widget=widgets.UnfoldAdminSelectWidget,
     )
-    chat_template = forms.CharField(
+    chat_template = MultilineText(
         required=False,
         strip=False,
         widget=widgets.UnfoldAdminTextareaWidget({"rows": 5, "class": "code"}),
@@ -47,11 +51,8 @@ class ModelForm(forms.ModelForm[ServedModel]):
     cached_input_price = _price(label="Cached input", help_text="Empty: the same as input.")
     output_price = _price(label="Output")
 
-    def __init__(self, data: Any = None, *args: Any, **options: Any) -> None:
-        if data is not None:  # a browser sends every newline as CRLF, which would get into the prompts
-            data = data.copy()
-            data["chat_template"] = data.get("chat_template", "").replace("\r\n", "\n")
-        super().__init__(data, *args, **options)
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
         if self.instance.cached_input_price == self.instance.input_price:
             self.initial["cached_input_price"] = None
 
@@ -67,6 +68,22 @@ def _update(request: HttpRequest, model: ServedModel, form: forms.Form, *, news:
 def _remove(request: HttpRequest, model: ServedModel, form: forms.Form) -> str:
     services.remove_model(actor_of(request), model)
     return f"The model “{model}” is deleted."
+
+
+def _as_columns(form: forms.BaseForm, values: dict[str, Any]) -> dict[str, Any]:
+    """What the services take. They replace all of a model's prices together."""
+    if [values.pop(column) for column in PRICE_COLUMNS if column in values]:
+        prices = zip(Prices._fields, map(form.cleaned_data.get, PRICE_COLUMNS), strict=True)
+        values["prices"] = {part: dollars_per_million(price) for part, price in prices if price is not None}
+    return values
+
+
+def _was_used(model: ServedModel) -> bool:
+    """Whether it has answered a request, or a project's or key's list of models names it."""
+    ledger = Rollup.objects.filter(seconds=DAY), Entry.objects.filter(rolled_up=False)
+    lists = Project.objects.values_list("model_ids", flat=True), ApiKey.objects.values_list("allowed_models", flat=True)
+    is_listed = any(model.name in (names or ()) for column in lists for names in column)
+    return is_listed or any(rows.filter(model=model.name).exists() for rows in ledger)
 
 
 def _is_wanted_here(request: HttpRequest, model: ServedModel) -> bool:
@@ -127,15 +144,20 @@ class ModelAdmin(AdminBase):
         return [] if obj is None else ["name", "source"] if obj.name in get_runtime().flag_models else ["name"]
 
     def save_model(self, request: HttpRequest, obj: ServedModel, form: forms.BaseForm, change: bool) -> None:
-        changes = changes_in(form)
-        if [changes.pop(column) for column in PRICE_COLUMNS if column in changes]:
-            prices = zip(Prices._fields, map(form.cleaned_data.get, PRICE_COLUMNS), strict=True)
-            changes["prices"] = {part: dollars_per_million(price) for part, price in prices if price is not None}
+        actor, changes = actor_of(request), _as_columns(form, changes_in(form))
+        name_was_source = change and "source" in changes and obj.name == obj.source
         if not change:
             obj.name = changes.pop("name", changes["source"])
-            services.add_model(actor_of(request), obj.name, **changes)
+            services.add_model(actor, obj.name, **changes)
+        elif name_was_source and not _was_used(obj):  # a mistyped source must not live on as the name
+            services.remove_model(actor, obj)
+            obj.name = changes["source"]
+            fields = _as_columns(form, {name: value for name, value in form.cleaned_data.items() if value is not None})
+            services.add_model(actor, obj.name, enabled=obj.enabled, **fields)
         elif changes:
-            services.update_model(actor_of(request), obj, **changes)
+            services.update_model(actor, obj, **changes)
+            if name_was_source:
+                messages.warning(request, f"It keeps the name “{obj}”, which is in use. You can add other names.")
 
     def panel(self, request: HttpRequest, row: ServedModel) -> str:
         return render_to_string("dashboard/model_panel.html", {"status": self.status(row), "model": row})

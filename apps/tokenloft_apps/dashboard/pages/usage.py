@@ -13,7 +13,8 @@ from unfold.paginator import InfinitePaginator
 from tokenloft_apps.dashboard import cells
 from tokenloft_apps.dashboard.base import ProjectAdminBase, ReadOnly
 from tokenloft_apps.dashboard.filters import Choices, ColumnFilter, ProjectFilter, day_filters
-from tokenloft_apps.tenants.models import ApiKey, Project
+from tokenloft_apps.dashboard.labels import key_labels
+from tokenloft_apps.tenants.models import ApiKey
 from tokenloft_apps.tenants.users import projects_of
 from tokenloft_apps.usage import export
 from tokenloft_apps.usage.ledger import Outcome
@@ -27,11 +28,7 @@ class KeyFilter(ColumnFilter):
     title, parameter_name = "key", "key_id"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> Choices:
-        projects = projects_of(request.user)
-        if chosen := request.GET.get("project_id"):
-            projects = projects.filter(id=chosen)
-        keys = ApiKey.objects.filter(project__in=projects).order_by("project__name", "name")
-        return [(key, f"{project}: {name}") for key, project, name in keys.values_list("id", "project__name", "name")]
+        return key_labels(request, request.GET.get("project_id")).items()
 
 
 class ModelFilter(ColumnFilter):
@@ -73,10 +70,12 @@ class UsageAdmin(ReadOnly, ProjectAdminBase):
     when_empty = "Every request gets a line here: who sent it, its tokens and its cost, but none of its text."
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Entry]:
-        project = Subquery(Project.objects.filter(id=OuterRef("project_id")).values("name"))
         key = Subquery(ApiKey.objects.filter(id=OuterRef("key_id")).values("name"))
-        rows: QuerySet[Entry] = super().get_queryset(request).annotate(project_name=project, key_name=key)
+        rows: QuerySet[Entry] = super().get_queryset(request).annotate(key_name=key)
         return rows
+
+    def get_search_results(self, request: HttpRequest, queryset: QuerySet[Any], search_term: str) -> tuple[Any, bool]:
+        return queryset.filter(request_id=search_term.strip()) if search_term.strip() else queryset, False
 
     def get_urls(self) -> list[URLPattern]:
         return [self.route("export/", self._export, "export"), *super().get_urls()]
@@ -90,7 +89,7 @@ class UsageAdmin(ReadOnly, ProjectAdminBase):
 
     @admin.display(description="Key")
     def who(self, entry: Any) -> str:
-        return cells.two_lines(entry.key_name or entry.key_id, entry.project_name or entry.project_id)
+        return cells.two_lines(entry.key_name or entry.key_id, entry.project_label or entry.project_id)
 
     @admin.display(description="Model")
     def what(self, entry: Entry) -> str:
@@ -119,8 +118,11 @@ class UsageAdmin(ReadOnly, ProjectAdminBase):
     def _export(self, request: HttpRequest) -> StreamingHttpResponse:
         """All the finished requests that the list's filters select."""
         try:
-            entries = self.get_changelist_instance(request).queryset.filter(IS_CLOSED)
+            listing = self.get_changelist_instance(request)
         except IncorrectLookupParameters:
             raise BadRequest("A filter is malformed.") from None
+        if listing.problems:
+            raise BadRequest(listing.problems[0])
+        entries = listing.queryset.filter(IS_CLOSED)
         headers = {"content-disposition": 'attachment; filename="usage.csv"'}
         return StreamingHttpResponse(export.csv_chunks(entries), "text/csv; charset=utf-8", headers=headers)

@@ -1,1 +1,1 @@
-"""OpenAI's administration API for projects, keys and the audit log. `client.admin.organization` is its client."""
+"""OpenAI's administration API for projects, keys, users and the audit log, as `client.admin.organization` calls it."""

@@ -14,14 +14,21 @@ from tokenloft_apps.errors import ApiError
 from tokenloft_apps.paging import PageQuery, list_of, page_by_age
 from tokenloft_apps.schemas import Deleted, Schema, UnixTime, constant, texts
 from tokenloft_apps.tenants import services
-from tokenloft_apps.tenants.api.limits import LimitsObject, SpendLimit, SpendLimitChange, spend_limit_of
+from tokenloft_apps.tenants.api.limits import (
+    GuardsLimits,
+    LimitsObject,
+    SpendLimit,
+    SpendLimitChange,
+    as_columns,
+    spend_limit_of,
+)
 from tokenloft_apps.tenants.api.projects import find_project
 from tokenloft_apps.tenants.caller import SCOPES
 from tokenloft_apps.tenants.models import ApiKey
 from tokenloft_apps.tenants.permissions import request_actor
 
 
-class Expiring(Schema):
+class Expiring(GuardsLimits):
     expires_in_seconds = serializers.IntegerField(min_value=1, max_value=services.MAX_LIFETIME_SECONDS, required=False)
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
@@ -40,12 +47,9 @@ class KeyChange(Expiring):
     spend_limit = SpendLimitChange(required=False, allow_null=True)
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        attrs |= attrs.pop("limits", {})
         if "scopes" in attrs:
             attrs["scopes"] = list(dict.fromkeys(attrs["scopes"] or SCOPES))
-        if "spend_limit" in attrs:
-            attrs["spend_limit_cents"] = (attrs.pop("spend_limit") or {}).get("threshold_amount")
-        return super().validate(attrs)
+        return super().validate(as_columns(attrs))
 
 
 class NewKey(KeyChange):
@@ -56,7 +60,7 @@ class NewAdminKey(Expiring):
     name = serializers.CharField(max_length=200)
 
 
-class Rotation(Schema):
+class Rotation(GuardsLimits):
     grace_seconds = serializers.IntegerField(
         min_value=0, max_value=services.MAX_LIFETIME_SECONDS, default=0, help_text="How long the old value still works."
     )
@@ -84,6 +88,7 @@ class AdminKey(Schema):
     value = serializers.CharField(required=False, help_text="Only in the reply that made it.")
     redacted_value = serializers.CharField()
     owner = serializers.SerializerMethodField()
+    issued_by = serializers.CharField(help_text="Who created or last rotated it, as the audit log names them.")
     created_at = UnixTime()
     expires_at = UnixTime(allow_null=True)
     last_used_at = UnixTime(allow_null=True)

@@ -1,5 +1,8 @@
 """Limits on the wire, for keys and projects alike."""
 
+import difflib
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from django.conf import settings
@@ -8,6 +11,11 @@ from rest_framework import serializers
 
 from tokenloft_apps.schemas import ClosedSchema, Schema
 from tokenloft_apps.tenants.models import MAX_LIMIT, MAX_SPEND_CENTS, ApiKey, Project
+
+# Also catches the names that other gateways use, such as `max_budget` and `rpm_limit`.
+_LIKE_A_LIMIT = re.compile(
+    r"limit|budget|quota|spend|per_?(minute|hour|day|week|month)|concurren|parallel|^[rt]pm$", re.I
+)
 
 
 def _limit() -> serializers.IntegerField:
@@ -27,6 +35,30 @@ class LimitsObject(ClosedSchema):
         return {name: limit for name, limit in super().to_representation(instance).items() if limit is not None}
 
 
+class GuardsLimits(Schema):
+    """Refuses an unknown field that is meant as a restriction. Ignoring it would leave the project or key unlimited."""
+
+    def to_internal_value(self, data: Any) -> Any:
+        for name, value in data.items() if isinstance(data, Mapping) else ():
+            if value is not None and name not in self.fields and (advice := self._advice_on(name)):
+                raise serializers.ValidationError({name[:80]: [f"It would have no effect here. {advice}"]})
+        return super().to_internal_value(data)
+
+    def _advice_on(self, name: str) -> str | None:
+        limits = list(LimitsObject().fields)
+        if name in ("models", "allowed_models"):
+            if "models" in self.fields:
+                return "Send the list as 'models'."
+            return "Models are allowed by a project key's 'models', or by a project's /model_permissions."
+        if not (_LIKE_A_LIMIT.search(name) or difflib.get_close_matches(name[:80], ["limits", *limits], cutoff=0.8)):
+            return None
+        if "limits" not in self.fields:
+            return "Limits are set where a project, or a project's key, is created or updated."
+        if name in limits:
+            return f'Send it inside \'limits\', as {{"limits": {{"{name}": ...}}}}.'
+        return f"Send {', '.join(limits)} inside 'limits', and a limit on money as 'spend_limit'."
+
+
 class SpendLimitChange(Schema):
     threshold_amount = serializers.IntegerField(min_value=0, max_value=MAX_SPEND_CENTS, help_text="In US cents.")
     currency = serializers.ChoiceField(["USD"], default="USD")
@@ -39,6 +71,14 @@ class Enforcement(Schema):
 
 class SpendLimit(SpendLimitChange):
     enforcement = Enforcement()
+
+
+def as_columns(attrs: dict[str, Any]) -> dict[str, Any]:
+    """Replaces `limits` and `spend_limit` with the columns that hold them."""
+    attrs |= attrs.pop("limits", {})
+    if "spend_limit" in attrs:
+        attrs["spend_limit_cents"] = (attrs.pop("spend_limit") or {}).get("threshold_amount")
+    return attrs
 
 
 def spend_limit_of(owner: ApiKey | Project) -> dict[str, Any] | None:

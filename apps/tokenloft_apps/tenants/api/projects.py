@@ -11,9 +11,11 @@ from tokenloft_apps.paging import PageQuery, list_of, page_by_age
 from tokenloft_apps.schemas import Deleted, Schema, UnixTime, constant, texts
 from tokenloft_apps.tenants import services
 from tokenloft_apps.tenants.api.limits import (
+    GuardsLimits,
     LimitsObject,
     SpendLimit,
     SpendLimitChange,
+    as_columns,
     refuse_unsupported,
     spend_limit_of,
 )
@@ -21,15 +23,16 @@ from tokenloft_apps.tenants.models import MAX_WEIGHT, MIN_WEIGHT, Project
 from tokenloft_apps.tenants.permissions import request_actor
 
 
-class ProjectChange(Schema):
+class ProjectChange(GuardsLimits):
     name = serializers.CharField(max_length=200, required=False)
     weight = serializers.FloatField(min_value=MIN_WEIGHT, max_value=MAX_WEIGHT, required=False)
     limits = LimitsObject(required=False)
+    spend_limit = SpendLimitChange(required=False, allow_null=True)
+    groups = texts(required=False, help_text="The identity provider's groups whose people are members. Sent whole.")
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         refuse_unsupported(self.initial_data, "external_key_id", "geography", "residency")
-        limits = attrs.pop("limits", {})
-        return {**attrs, **limits}
+        return as_columns(attrs)
 
 
 class NewProject(ProjectChange):
@@ -43,6 +46,7 @@ class ProjectObject(Schema):
     status = serializers.CharField(help_text="`active` or `archived`.")
     weight = serializers.FloatField()
     limits = LimitsObject()
+    groups = texts()
     created_at = UnixTime()
     archived_at = UnixTime(allow_null=True)
 

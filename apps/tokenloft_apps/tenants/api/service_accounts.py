@@ -7,9 +7,10 @@ from rest_framework.views import APIView
 
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.paging import PageQuery, list_of, page_by_age
-from tokenloft_apps.schemas import Deleted, Schema, constant
+from tokenloft_apps.schemas import Deleted, constant
 from tokenloft_apps.tenants import services
 from tokenloft_apps.tenants.api.keys import KeyChange, NewKey, ProjectKey, ServiceAccountObject, with_value
+from tokenloft_apps.tenants.api.limits import GuardsLimits
 from tokenloft_apps.tenants.api.projects import find_project
 from tokenloft_apps.tenants.models import ServiceAccount
 from tokenloft_apps.tenants.permissions import request_actor
@@ -22,7 +23,7 @@ class NewServiceAccount(KeyChange):
     create_service_account_only = serializers.BooleanField(default=False)
 
 
-class ServiceAccountChange(Schema):
+class ServiceAccountChange(GuardsLimits):
     name = serializers.CharField(max_length=200, required=False)
     role = serializers.ChoiceField(["member", "owner"], required=False)
 

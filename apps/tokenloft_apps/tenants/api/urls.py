@@ -2,7 +2,7 @@ from django.urls import path
 from drf_spectacular.extensions import OpenApiAuthenticationExtension
 from drf_spectacular.openapi import AutoSchema
 
-from tokenloft_apps.tenants.api import audit_logs, keys, projects, service_accounts
+from tokenloft_apps.tenants.api import audit_logs, invitations, keys, projects, service_accounts, users
 from tokenloft_apps.tenants.permissions import KeyAuthentication
 
 _PROJECT = "projects/<str:project_id>"
@@ -19,6 +19,12 @@ urlpatterns = [
     path(f"{_PROJECT}/service_accounts", service_accounts.ServiceAccountsView.as_view()),
     path(f"{_PROJECT}/service_accounts/<str:account_id>", service_accounts.ServiceAccountView.as_view()),
     path(f"{_PROJECT}/service_accounts/<str:account_id>/api_keys", service_accounts.ServiceAccountKeysView.as_view()),
+    path(f"{_PROJECT}/users", users.MembersView.as_view()),
+    path(f"{_PROJECT}/users/<str:user_id>", users.MemberView.as_view()),
+    path("users", users.UsersView.as_view()),
+    path("users/<str:user_id>", users.UserView.as_view()),
+    path("invites", invitations.InvitesView.as_view()),
+    path("invites/<str:invite_id>", invitations.InviteView.as_view()),
     path("admin_api_keys", keys.AdminKeysView.as_view()),
     path("admin_api_keys/<str:key_id>", keys.AdminKeyView.as_view()),
     path("audit_logs", audit_logs.AuditLogsView.as_view()),

@@ -1,0 +1,89 @@
+"""Single sign-on: from what the identity provider says about a person to their account here."""
+
+import re
+import secrets
+from dataclasses import dataclass
+
+from django.conf import settings
+from django.contrib.auth.backends import ModelBackend
+from django.contrib.auth.models import User
+from django.db import transaction
+
+from tokenloft_apps.errors import ApiError
+from tokenloft_apps.tenants import audit, invitations, members, users
+from tokenloft_apps.tenants.audit import Actor
+from tokenloft_apps.tenants.models import Identity, Invitation
+
+PROVIDER = Actor("command", "command:single-sign-on")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Person:
+    """The claims of a checked ID token."""
+
+    issuer: str
+    subject: str
+    verified_email: str = ""  # empty unless the provider vouches for the address
+    username: str = ""
+    name: str = ""
+    groups: frozenset[str] = frozenset()
+
+
+class SingleSignOnBackend(ModelBackend):
+    """Marks the sessions that began at the provider. They go on when passwords are turned off, and the others end."""
+
+    def authenticate(self, *args: object, **credentials: object) -> None:
+        return None
+
+
+@transaction.atomic
+def sign_in(person: Person, invitation: Invitation | None = None) -> User:
+    """Finds or makes the account, and brings its rights up to date. `invitation` is one whose link they followed."""
+    if invitation is None and person.verified_email:
+        invitation = invitations.pending().filter(email__iexact=person.verified_email).first()
+    # The row's lock makes two sign-ins of one person take turns.
+    identity, is_new = Identity.objects.select_for_update().get_or_create(issuer=person.issuer, subject=person.subject)
+    allowed = {*settings.OIDC_ALLOWED_GROUPS, *settings.OIDC_OPERATOR_GROUPS}
+    if settings.OIDC_ALLOWED_GROUPS and allowed.isdisjoint(person.groups):
+        raise ApiError(403, "You are in none of the groups that may sign in here. Ask an operator.")
+    if identity.user is None and not (is_new or invitation):
+        raise ApiError(403, "Your account was deleted. An operator can invite you again.")
+    user = identity.user or _account_with_email(person) or _new_account(person)
+    if not user.is_active:
+        raise ApiError(403, "Your account is disabled. An operator can enable it.")
+    if identity.user is None:
+        link = {"issuer": person.issuer, "subject": person.subject}
+        audit.record(PROVIDER, "user.updated", audit.user_id(user), changes_requested=link)
+
+    profile = {"email": person.verified_email, "first_name": person.name[:150]}
+    users.update_user(PROVIDER, user, **{name: value for name, value in profile.items() if value})
+    in_operator_group = not person.groups.isdisjoint(settings.OIDC_OPERATOR_GROUPS)
+    if not user.is_superuser or (identity.user and identity.is_operator_by_group):
+        users.set_operator_by_group(PROVIDER, user, in_operator_group)
+        identity.is_operator_by_group = in_operator_group
+    else:
+        identity.is_operator_by_group = False
+    identity.user, identity.groups = user, sorted(person.groups)
+    identity.save()
+    members.follow_groups(PROVIDER, user, person.groups)
+    if invitation:
+        invitations.accept(invitation, user)
+    return user
+
+
+def _account_with_email(person: Person) -> User | None:
+    """At a first sign-in, an account that an operator made for this address, unless it is another subject's."""
+    if not person.verified_email:
+        return None
+    found = list(User.objects.filter(email__iexact=person.verified_email).exclude(identities__issuer=person.issuer))
+    return found[0] if len(found) == 1 else None
+
+
+def _new_account(person: Person) -> User:
+    wanted = User.normalize_username(person.username or person.verified_email or person.name or person.subject)
+    username = wanted = re.sub(r"[^\w.@+-]", "_", wanted)[:140]
+    while User.objects.filter(username__iexact=username).exists():
+        username = f"{wanted}-{secrets.token_hex(2)}"
+    return users.create_user(
+        PROVIDER, None, username=username, email=person.verified_email, first_name=person.name[:150]
+    )

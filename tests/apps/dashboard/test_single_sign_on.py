@@ -1,0 +1,177 @@
+"""Signing in through a real OpenID Connect provider on loopback."""
+
+import runpy
+from importlib import import_module
+from urllib.parse import parse_qs, urlsplit
+
+import httpx
+import pytest
+from django.contrib.auth.models import User
+from django.core.exceptions import ImproperlyConfigured
+from django.test import Client
+
+from tests.apps.dashboard.provider import running_provider
+from tests.e2e.server import free_port
+from tokenloft_apps.dashboard.single_sign_on import BACKEND
+from tokenloft_apps.tenants import invitations, services, users
+from tokenloft_apps.tenants.models import Identity
+
+ADA = {"email": "ada@example.com", "email_verified": True}
+
+
+@pytest.fixture(scope="module")
+def issuer():
+    with running_provider() as url:
+        yield url
+
+
+@pytest.fixture(autouse=True)
+def configured(db, settings, issuer):
+    settings.OIDC_ISSUER, settings.OIDC_CLIENT_ID, settings.OIDC_CLIENT_SECRET = issuer, "tokenloft", "secret"
+    settings.OIDC_OPERATOR_GROUPS, settings.PUBLIC_URL = ["platform"], "https://testserver"
+    settings.AUTHENTICATION_BACKENDS = [*settings.AUTHENTICATION_BACKENDS, BACKEND]
+
+
+@pytest.fixture
+def sign_in(issuer):
+    def sign_in(subject, begin=lambda browser: browser.get("/admin/sso/"), **claims):
+        browser = Client()
+        httpx.put(f"{issuer}/users/{subject}", json=claims).raise_for_status()
+        return_url = httpx.post(begin(browser).url, data={"sub": subject}).headers["location"]
+        browser.page = browser.get(return_url, follow=True)
+        browser.user = browser.page.wsgi_request.user
+        return browser
+
+    return sign_in
+
+
+def projects_of(browser):
+    return {project.name for project in browser.get("/admin/tenants/project/").context["cl"].result_list}
+
+
+def test_groups_give_and_take_rights_at_each_sign_in(sign_in, actor):
+    services.create_project(actor, name="search", groups=["search", "CN=Search,OU=Teams"])
+    services.create_project(actor, name="outside", groups=["other"])
+    by_hand = services.create_project(actor, name="by hand", groups=["search"])
+    first = sign_in("1", preferred_username="ada", name="Ada Müller", **ADA)
+    assert (first.user.username, first.user.email, projects_of(first)) == ("ada", "ada@example.com", set())
+    assert first.session.get_expiry_age() == 12 * 3600
+    users.set_membership(actor, by_hand, first.user, True)
+
+    assert projects_of(sign_in("1", groups=["search"])) == {"search", "by hand"}
+    assert projects_of(sign_in("1", groups="platform")) == {"search", "outside", "by hand"}
+    sign_in("1", groups=[], email="new@example.com", email_verified="true")
+    assert projects_of(first) == {"by hand"}  # in the older session too
+    assert list(User.objects.values_list("username", "email", "is_superuser")) == [("ada", "new@example.com", False)]
+
+
+def test_a_removal_is_never_undone_in_silence(sign_in, actor, operator):
+    project = services.create_project(actor, name="search", groups=["search"])
+    ada = sign_in("1", groups=["search"])
+    page = operator.post(f"/admin/tenants/project/{project.id}/remove-member/", {"member": ada.user.pk}, follow=True)
+    assert "again at their next sign-in" in page.text
+    assert projects_of(ada) == set()
+    assert projects_of(sign_in("1", groups=["search"])) == {"search"}
+    services.update_project(actor, project, groups=["other"])
+    assert projects_of(ada) == set()
+
+    users.update_user(actor, ada.user, is_active=False)
+    assert "disabled" in sign_in("1").page.text
+    users.delete_user(actor, ada.user)
+    assert "was deleted" in sign_in("1", groups=["platform"]).page.text
+    invitations.invite(actor, ADA["email"], "reader", {project.id: "member"}, "/")
+    assert projects_of(sign_in("1", **ADA)) == {"search"}
+
+
+def test_only_a_verified_address_finds_an_account_and_only_once(sign_in, actor):
+    ada = users.create_user(actor, "a long phrase", username="ada", email="Ada@example.com", is_superuser=True)
+    invitations.invite(actor, "bea@example.com", "owner", {}, "/")
+    for subject, claims in enumerate([{}, {"email_verified": False}, {"email_verified": "false"}]):
+        for email in "ada@example.com", "bea@example.com":
+            user = sign_in(f"{subject}{email}", email=email, preferred_username="ada", **claims).user
+            assert (user.is_active, user.is_superuser, user.email) == (True, False, "")
+    assert User.objects.count() == 7
+
+    own = sign_in("real", **ADA).user
+    assert (own, own.is_superuser) == (ada, True)  # no group made her an operator, so none ends it
+    assert sign_in("successor", **ADA).user != ada
+    assert sign_in("bea", email="bea@example.com", email_verified=True).user.is_superuser
+
+
+def test_the_same_subject_of_another_issuer_is_another_person(sign_in, operator):
+    Identity.objects.create(issuer="https://other.test", subject="1", user=operator.user)
+    assert sign_in("1").user not in (operator.user, None)
+
+
+def test_an_invitations_link_needs_no_address(sign_in, actor, project):
+    url = invitations.invite(actor, ADA["email"], "reader", {project.id: "member"}, invitations.PATH).url
+    assert projects_of(sign_in("1", lambda browser: browser.post(url, {"single_sign_on": "yes"}))) == {"team"}
+
+
+def test_allowed_groups_and_a_nested_claim(sign_in, settings):
+    settings.OIDC_ALLOWED_GROUPS, settings.OIDC_GROUPS_CLAIM = ["staff"], "realm_access.roles"
+    assert "none of the groups" in sign_in("1", groups=["staff"]).page.text
+    assert not Identity.objects.exists()
+    assert sign_in("1", realm_access={"roles": ["staff"]}).user.is_active
+    settings.OIDC_GROUPS_CLAIM = "https://example.com/groups"
+    assert sign_in("2", **{"https://example.com/groups": ["platform"]}).user.is_superuser
+
+
+@pytest.mark.parametrize(
+    ("wanted", "reached"),
+    [("/admin/playground/", "/admin/playground/"), ("//other.test/", "/admin/"), ("nowhere", "/admin/")],
+)
+def test_it_returns_only_to_this_sites_pages(sign_in, wanted, reached):
+    page = sign_in("1", lambda browser: browser.get("/admin/sso/", {"next": wanted})).page
+    assert page.redirect_chain[0][0] == reached
+
+
+def test_a_sign_in_that_fails_says_why_and_logs_nobody_in(settings):
+    browser = Client()
+
+    def begin():
+        return browser.get("/admin/sso/").url
+
+    def text_at(url, client=browser):
+        return client.get(url, follow=True).text
+
+    assert parse_qs(urlsplit(begin()).query)["code_challenge_method"] == ["S256"]
+    assert "did not let you in" in text_at(httpx.post(begin(), data={"action": "deny"}).headers["location"])
+    assert "another browser" in text_at(httpx.post(begin(), data={"sub": "1"}).headers["location"], Client())
+    for wrong in "nonce=", "client_id=":  # the provider then answers a question that we did not ask
+        answer = httpx.post(begin().replace(wrong, f"{wrong}x"), data={"sub": "1"})
+        assert "not accepted" in text_at(answer.headers["location"])
+    settings.OIDC_ISSUER = f"http://127.0.0.1:{free_port()}"
+    assert "cannot be reached" in text_at("/admin/sso/")
+    assert not User.objects.exists()
+
+
+def test_turning_passwords_off_ends_their_sessions(sign_in, operator, actor, settings):
+    url = invitations.invite(actor, ADA["email"], "owner", {}, invitations.PATH).url
+    ada = sign_in("1")
+    settings.PASSWORD_LOGIN, settings.AUTHENTICATION_BACKENDS = False, [BACKEND]
+    assert (operator.get("/admin/").status_code, ada.get("/admin/").status_code) == (302, 200)
+    page = Client().post("/admin/login/", {"username": "operator", "password": "a long phrase"})
+    assert ("turned off" in page.text, 'name="password"' in page.text) == (True, False)
+    Client().post(url, {"username": "bea", "password": "owls at dusk"})
+    assert not User.objects.filter(username="bea").exists()
+
+
+def test_the_settings_as_people_write_them(monkeypatch):
+    def read(**variables):
+        with monkeypatch.context() as patch:
+            for name, value in variables.items():
+                patch.setenv(f"TOKENLOFT_{name}", value)
+            return runpy.run_path(import_module("tokenloft.settings.logins").__file__)
+
+    given = {"OIDC_ISSUER": "https://id.test/a/.well-known/openid-configuration ", "OIDC_CLIENT_ID": "loft"}
+    found = read(
+        **given, OIDC_OPERATOR_GROUPS='ops , "CN=a,OU=b",', OIDC_CLIENT_SECRET="$ecret", PASSWORD_LOGIN="False"
+    )
+    assert (found["OIDC_ISSUER"], found["OIDC_CLIENT_SECRET"]) == ("https://id.test/a", "$ecret")
+    assert (found["OIDC_OPERATOR_GROUPS"], found["AUTHENTICATION_BACKENDS"]) == (["ops", "CN=a,OU=b"], [BACKEND])
+    for wrong in {"OIDC_CLIENT_ID": ""}, {"OIDC_ISSUER": "http://id.test"}, {"PASSWORD_LOGIN": "ture"}:
+        with pytest.raises(ImproperlyConfigured, match=next(iter(wrong))):
+            read(**given | wrong)
+    with pytest.raises(ImproperlyConfigured, match="nobody can log in"):
+        read(PASSWORD_LOGIN="0")

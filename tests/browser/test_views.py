@@ -1,0 +1,175 @@
+"""What the controls show is what the page holds, and a page that is out of date says so."""
+
+import csv
+import json
+import re
+
+import psutil
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.pages import choose, click, row
+from tests.e2e.server import accepted
+
+USAGE = "/admin/usage/entry/"
+
+
+@pytest.fixture
+def twins(server, manage):
+    """Two projects of one name, each with one request. Gives their ids, keys and labels."""
+    made = []
+    name = f"twin {len(manage('projects?limit=100')['data'])}"
+    for _ in range(2):
+        project = manage("projects", name=name)["id"]
+        key = manage(f"projects/{project}/api_keys", name="key")["value"]
+        server.complete(key, prompt="a", max_tokens=1)
+        made.append((project, key, f"{name} ({project[:13]})"))
+    return made
+
+
+def exported_projects(page):
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Export CSV").click()
+    with download.value.path().open(encoding="utf-8-sig") as lines:
+        return {line["project_id"] for line in csv.DictReader(lines)}
+
+
+def test_filters_agree_with_the_list_and_its_export_also_after_back(page, twins):
+    (first, _, first_label), (second, _, second_label) = twins
+    page.goto(USAGE)
+    choose(page, "Project", first_label)
+    assert exported_projects(page) == {first}
+    page.go_back()
+    expect(page.get_by_label("Project")).to_have_value("")
+    assert exported_projects(page) >= {first, second}
+
+    choose(page, "Key", f"{first_label}: key")
+    choose(page, "Project", second_label)
+    assert "key_id" not in page.url
+    expect(row(page, second_label)).to_have_count(1)
+
+    page.goto(f"{USAGE}?project_id={second}&from=2020-01-01")
+    page.get_by_label("From").press_sequentially("11222099")
+    expect(page.get_by_label("From")).to_have_value("2099-11-22")
+    assert "2020-01-01" in page.url
+    assert exported_projects(page) == set()
+    click(page, "Apply")
+    expect(page.locator("#content")).to_contain_text("Nothing matches")
+
+    page.goto("/admin/")
+    choose(page, "Range", "Last 7 days")
+    page.go_back()
+    expect(page.get_by_label("Range")).to_have_value("24h")
+
+
+def test_a_leaked_key_is_found_and_its_value_reaches_no_url(page, twins):
+    (_, value, label), _ = twins
+    urls = []
+    page.on("request", lambda request: urls.append(request.url))
+    page.goto("/admin/tenants/apikey/")
+    for text in f" {value} ", f"{value[:14]}...":
+        page.get_by_label("Search", exact=True).fill(text)
+        with page.expect_navigation():
+            page.keyboard.press("Enter")
+        expect(row(page, "key")).to_have_text([re.compile(re.escape(label))])
+    assert value[14:] not in str(urls)
+
+
+def test_the_playground_bills_the_project_that_it_shows_once(page, server, twins):
+    (_, first_key, first_label), (_, second_key, second_label) = twins
+
+    def send(replies):
+        page.get_by_label("Message").fill("Hello")
+        page.get_by_role("button", name="Send").dblclick(delay=20)
+        expect(page.locator(".turns small", has_text="billed to")).to_have_count(replies)
+
+    page.goto("/admin/playground/")
+    page.get_by_label("Max tokens").fill("8")
+    page.get_by_label("Temperature").fill("0")
+    page.get_by_label("Bill to").select_option(label=first_label)
+    send(1)
+    page.get_by_label("Bill to").select_option(label=second_label)
+    send(2)
+    expect(page.get_by_label("Max tokens")).to_have_value("8")
+    assert [server.billed(key)[0] for key in (first_key, second_key)] == [2, 2]
+
+    click(page, "Projects")
+    page.go_back()
+    expect(page.locator("[name=project] option:checked")).to_have_text(second_label)
+    page.get_by_label("Max tokens").fill("8")
+    send(page.locator(".turns small").count() + 1)
+    assert [server.billed(key)[0] for key in (first_key, second_key)] == [2, 3]
+
+
+def test_panes_mark_histories_that_differ(page, manage, checkpoints):
+    manage("models", name="pane", source=str(checkpoints("llama")))
+    page.goto("/admin/registry/servedmodel/?q=pane")
+    expect(row(page, "pane")).to_contain_text("ready")
+    page.goto("/admin/playground/?model=m&compare=pane")
+    left, right = page.locator(".pane").all()
+    page.get_by_label("Max tokens").fill("8")
+    page.get_by_label("Temperature").fill("0")
+
+    def send():
+        page.get_by_label("Message").fill("Hello")
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("button", name="Send")).to_be_enabled()
+
+    send()
+    expect(page.locator("#histories-differ")).to_be_hidden()
+    left.locator("select").select_option("pane")
+    send()
+    expect(left).to_contain_text("Now pane, which is given the replies of m as its own")
+    expect(page.locator("#histories-differ")).to_be_visible()
+    page.get_by_role("button", name="New chat").click()
+    expect(page.locator("#histories-differ")).to_be_hidden()
+
+    left.locator("select").select_option("m")
+    manage("models/pane", "DELETE")
+    send()
+    expect(right).to_contain_text("left out of this pane's history")
+    expect(page.locator("#histories-differ")).to_be_visible()
+
+
+def test_a_models_row_follows_the_server_and_says_when_it_cannot(page, server, manage, checkpoints):
+    source = str(checkpoints("gpt2"))
+    manage("models", source=f"{source}-typo")
+    page.clock.install()
+    page.goto("/admin/registry/servedmodel/")
+    row(page, "-typo").get_by_role("link").first.click()
+    page.get_by_label("Source").fill(source)
+    click(page, "Save")
+    expect(row(page, "-typo")).to_have_count(0)
+    model = page.locator("#result_list tbody tr").filter(has=page.locator(f'[data-live="model:{source}"]'))
+    expect(model).to_contain_text("ready")
+    manage("models", name=source, enabled=False)
+    expect(model.locator(".button")).to_have_text(["Load"])
+
+    process = psutil.Process(server.process.pid)
+    process.suspend()
+    try:
+        page.wait_for_timeout(200)  # for a message that was on its way
+        page.clock.fast_forward(10_000)
+        expect(page.get_by_role("alert")).to_contain_text("does not answer")
+        expect(page.locator("#result_list")).not_to_contain_text("ready")
+    finally:
+        process.resume()
+    page.clock.fast_forward(3000)
+    expect(page.locator("#result_list")).to_contain_text("ready")
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_a_batch_shows_its_progress_and_why_a_line_failed(page, server):
+    body = {"model": "m", "prompt": "a", "max_tokens": 1}
+    lines = [{"custom_id": "good", "body": body}, {"custom_id": "<bad>", "body": body | {"temperature": -1}}]
+    content = "\n".join(json.dumps(line | {"method": "POST", "url": "/v1/completions"}) for line in lines)
+    file = accepted(server.request("POST", "/v1/files", data={"purpose": "batch"}, files={"file": content.encode()}))
+    started = {"input_file_id": file["id"], "endpoint": "/v1/completions", "completion_window": "24h"}
+    batch = accepted(server.request("POST", "/v1/batches", json=started))["id"]
+    page.goto(f"/admin/batches/batch/{batch}/change/")
+    expect(page.locator(".badge.good")).to_have_text("Completed")
+    expect(page.locator("#failed-lines")).to_contain_text(re.compile("<bad>.*temperature", re.DOTALL))
+    expect(page.get_by_role("link", name="Cancel batch")).to_have_count(0)
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download output").click()
+    assert json.loads(download.value.path().read_text())["custom_id"] == "good"
