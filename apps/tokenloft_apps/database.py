@@ -37,10 +37,24 @@ async def write(function: Callable[[*Args], Result], *args: *Args) -> Result:
 
 def queue_write(function: Callable[[*Args], Result], *args: *Args) -> Future[Result]:
     """`write` for synchronous code: a long job that takes its turn batch by batch holds up no request."""
-    future = _writers().submit(_call, transaction.atomic(lambda: function(*args)))
-    _unfinished_writes.add(future)
-    future.add_done_callback(_unfinished_writes.discard)
-    return future
+
+    def run() -> Result:
+        if patience_seconds and connection.vendor == "postgresql":
+            # A wait for a lock must end before the patience does, or it would look like a server that is gone.
+            with connection.cursor() as cursor:
+                cursor.execute(f"SET LOCAL lock_timeout = {round(patience_seconds * 500)}")
+        return function(*args)
+
+    return _queue(_writers(), run)
+
+
+async def write_briefly(function: Callable[[*Args], Result], *args: *Args) -> Result:
+    """`write` for what never waits long for a lock. On PostgreSQL it has threads that other writes cannot fill."""
+    return await asyncio.shield(asyncio.wrap_future(_queue(_brief_writers(), lambda: function(*args))))
+
+
+def is_lock_timeout(error: Error) -> bool:
+    return getattr(error.__cause__, "sqlstate", None) == "55P03"
 
 
 async def wait_for_writes() -> None:
@@ -57,6 +71,20 @@ def unavailable() -> ApiError:
 @cache
 def _writers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(settings.DATABASE_WRITERS, thread_name_prefix="database-writer")
+
+
+@cache
+def _brief_writers() -> ThreadPoolExecutor:
+    if connection.vendor == "sqlite":
+        return _writers()
+    return ThreadPoolExecutor(settings.DATABASE_WRITERS, thread_name_prefix="database-brief-writer")
+
+
+def _queue(threads: ThreadPoolExecutor, function: Callable[[], Result]) -> Future[Result]:
+    future = threads.submit(_call, transaction.atomic(function))
+    _unfinished_writes.add(future)
+    future.add_done_callback(_unfinished_writes.discard)
+    return future
 
 
 class _Outage:

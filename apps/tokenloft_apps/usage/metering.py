@@ -5,20 +5,19 @@ import logging
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Literal, Protocol
 
 from django.db import Error, connection
 
 from tokenloft_apps import database
+from tokenloft_apps.errors import ApiError
 from tokenloft_apps.registry.replicas import SERVER_ID
 from tokenloft_apps.tenants.caller import Caller
-from tokenloft_apps.usage import ledger, rates
+from tokenloft_apps.usage import batching, rates
 from tokenloft_apps.usage.allowances import Allowance, demand_of, divide
-from tokenloft_apps.usage.ledger import Admission, AdmissionRequest, Closing, Grant, Outcome
+from tokenloft_apps.usage.ledger import Admission, AdmissionRequest, Closing, Grant, Opening, Outcome, Regrant
 
 __all__ = ["AdmissionRequest", "Control", "Meter", "admit", "precheck", "unbilled"]
 
@@ -45,7 +44,7 @@ class Control(Protocol):
 
 def precheck(caller: Caller) -> None:
     """Raises ApiError if the key alone shows that every request will be refused. It asks no database."""
-    rates.require_open(caller)
+    rates.require_no_zero(caller.limits_by_owner())
 
 
 @asynccontextmanager
@@ -65,42 +64,38 @@ async def unbilled(caller: Caller) -> AsyncIterator[dict[str, str]]:
 
 async def admit(caller: Caller, request: AdmissionRequest) -> "Meter":
     """Take a slot and a first grant, or raise ApiError. The meter must be settled, however the request ends."""
+    caller.require_scope(None)
     precheck(caller)
     started = time.monotonic()
     allowances = [Allowance(max_tokens) for max_tokens in request.max_tokens]
-    written: list[Admission] = []
-
-    def open_entry() -> Admission:
-        written.append(ledger.open_entry(caller, request, demand_of(allowances), SERVER_ID))
-        return written[0]
-
-    def undo_if_in_doubt(attempt: Future[Admission]) -> None:
-        # A commit whose answer was lost may have happened. Not so on SQLite, which would also reuse the id.
-        if written and attempt.exception() and connection.vendor != "sqlite":
-            _unsettled.append(Closing(written[0].entry_id, "error", caller, generated_tokens=0, prompt_tokens=0))
-
-    opening = database.queue_write(open_entry)
-    opening.add_done_callback(undo_if_in_doubt)
+    opening = Opening(caller.key_id, request, demand_of(allowances), SERVER_ID)
+    attempt = batching.submit(caller.project_id or "", opening)
     try:
-        admission = await asyncio.wrap_future(opening)
+        admission = await asyncio.shield(attempt)
     except asyncio.CancelledError:
-        opening.add_done_callback(partial(_undo_admission, caller))
+        opening.is_withdrawn = True
+        attempt.add_done_callback(partial(_undo, opening))
         raise
     except Error as error:
-        logger.error("Cannot admit %s, because the database failed: %s", request.request_id, error)
+        _undo(opening, attempt)
+        logger.error("Cannot admit %s: %s", request.request_id, error)
+        if isinstance(error, batching.ProjectBusyError):
+            message = "Something else holds this project's records in the database. Try again shortly."
+            raise ApiError(503, message, code="project_busy", headers={"retry-after": "1"}) from error
         raise database.unavailable() from error
-    return Meter(caller, admission, allowances, started)
+    if isinstance(admission, ApiError):
+        raise admission
+    return Meter(admission, allowances, started)
 
 
 class Meter:
     """Keeps one request supplied with tokens, and bills it. Use it on the event loop."""
 
-    def __init__(self, caller: Caller, admission: Admission, allowances: list[Allowance], started: float) -> None:
+    def __init__(self, admission: Admission, allowances: list[Allowance], started: float) -> None:
         divide(admission.granted_tokens, allowances)
         self.headers = admission.headers
         self.allowances: Sequence[int] = tuple(allowance.allowed for allowance in allowances)
-        self._caller = caller
-        self._entry_id = admission.entry_id
+        self._entry, self._day = admission.entry, admission.day
         self._sequences = allowances
         self._capped: set[int] = set()
         self._started = started
@@ -108,7 +103,7 @@ class Meter:
         self._control: Control | None = None
         self._news = asyncio.Event()
         self._supplier: asyncio.Task[None] | None = None
-        self._settlement: Future[bool] | None = None
+        self._settlement: asyncio.Future[bool] | None = None
 
     def attach(self, control: Control) -> None:
         self._control = control
@@ -174,9 +169,8 @@ class Meter:
             if self._supplier:
                 self._supplier.cancel()
             closing = Closing(
-                self._entry_id,
+                self._entry,
                 outcome,
-                self._caller,
                 generated_tokens=sum(sequence.used for sequence in self._sequences),
                 prompt_tokens=prompt_tokens,
                 cached_tokens=cached_tokens,
@@ -184,10 +178,9 @@ class Meter:
                 duration_ms=self._elapsed_ms(),
                 queue_ms=None if queue_seconds is None else max(round(queue_seconds * 1000), 0),
                 code=code,
-                store=store,
             )
-            self._settlement = _close(closing)
-        return await asyncio.shield(asyncio.wrap_future(self._settlement))
+            self._settlement = _close(closing, store)
+        return await asyncio.shield(self._settlement)
 
     def _elapsed_ms(self) -> int:
         return round((time.monotonic() - self._started) * 1000)
@@ -227,15 +220,17 @@ class Meter:
 
     async def _draw(self) -> Grant | None:
         for attempt in range(GRANT_ATTEMPTS):
-            await asyncio.sleep(attempt * FIRST_POLL_SECONDS)
+            if attempt:
+                await asyncio.sleep(attempt * FIRST_POLL_SECONDS)
             used = sum(sequence.used for sequence in self._sequences)
             kept = sum(sequence.allowed for sequence in self._sequences)
             try:
-                return await database.write(ledger.regrant, self._entry_id, used, kept, demand_of(self._sequences))
+                regrant = Regrant(self._entry, self._day, used, kept, demand_of(self._sequences))
+                return await batching.submit(self._entry.project_id, regrant)
             except Error as error:
-                logger.error("Cannot extend the grant of ledger entry %d: %s", self._entry_id, error)
+                logger.error("Cannot extend the grant of ledger entry %d: %s", self._entry.id, error)
             except Exception:
-                logger.exception("Cannot extend the grant of ledger entry %d", self._entry_id)
+                logger.exception("Cannot extend the grant of ledger entry %d", self._entry.id)
         return None
 
     def _end(self, tell: Callable[[int], None]) -> list[int]:
@@ -255,21 +250,26 @@ def count_leftovers() -> int:
 
 async def settle_leftovers() -> None:
     """Close the entries whose settlement the database refused. Raises if it still does."""
-    for _ in range(len(_unsettled)):
-        await asyncio.shield(asyncio.wrap_future(_close(_unsettled.popleft())))
+    closings = [_close(_unsettled.popleft()) for _ in range(len(_unsettled))]
+    await asyncio.shield(asyncio.gather(*closings))
 
 
-def _close(closing: Closing) -> Future[bool]:
-    def keep_if_failed(attempt: Future[bool]) -> None:
-        if error := attempt.exception():
-            logger.error("Ledger entry %d stays open until the database returns: %s", closing.entry_id, error)
-            _unsettled.append(replace(closing, store=None))
+def _close(closing: Closing, store: Callable[[], bool] | None = None) -> asyncio.Future[bool]:
+    def keep_if_failed(attempt: asyncio.Future[bool]) -> None:
+        if not attempt.cancelled() and (error := attempt.exception()):
+            logger.error("Ledger entry %d stays open until the database returns: %s", closing.entry.id, error)
+            _unsettled.append(closing)
 
-    attempt = database.queue_write(ledger.close_entry, closing)
+    attempt = batching.deliver(closing, store) if store else batching.submit(closing.entry.project_id, closing)
     attempt.add_done_callback(keep_if_failed)
     return attempt
 
 
-def _undo_admission(caller: Caller, opening: Future[Admission]) -> None:
-    if not opening.cancelled() and not opening.exception():
-        _close(Closing(opening.result().entry_id, "cancelled", caller, generated_tokens=0, prompt_tokens=0))
+def _undo(opening: Opening, attempt: asyncio.Future[Admission | ApiError]) -> None:
+    """Closes the entry, if there may be one, of an admission that failed or that nobody waits for."""
+    failed = attempt.exception() is not None
+    if opening.entry and not failed:
+        _close(Closing(opening.entry, "cancelled", generated_tokens=0, prompt_tokens=0))
+    elif opening.entry and connection.vendor != "sqlite":
+        # A commit whose answer was lost may have happened. Not so on SQLite, which would also reuse the id.
+        _unsettled.append(Closing(opening.entry, "error", generated_tokens=0, prompt_tokens=0))

@@ -1,5 +1,6 @@
 """Finds the servers that died, and closes the entries that they left open."""
 
+import asyncio
 import fcntl
 from datetime import timedelta
 from pathlib import Path
@@ -10,7 +11,8 @@ from django.utils import timezone
 
 from tokenloft_apps import database
 from tokenloft_apps.registry.models import Replica
-from tokenloft_apps.usage import ledger
+from tokenloft_apps.usage import batching
+from tokenloft_apps.usage.ledger import Closing, EntryRef
 from tokenloft_apps.usage.models import IS_OPEN, Entry
 
 LEASE = timedelta(seconds=settings.LEASE_SECONDS)
@@ -43,12 +45,11 @@ def dead_servers(trust_leases: bool) -> set[str]:
 
 async def reap(server_id: str) -> int:
     """Close a server's open entries as interrupted, and forget it. Returns how many there were."""
-    left_open = Entry.objects.filter(IS_OPEN, server_id=server_id).values_list("id", flat=True)
-    entry_ids = await database.read(lambda: list(left_open))
-    for entry_id in entry_ids:
-        await database.write(ledger.close_entry, ledger.Closing(entry_id, "interrupted"))
+    left_open = Entry.objects.filter(IS_OPEN, server_id=server_id).values_list("project_id", "key_id", "id")
+    entries = await database.read(lambda: [EntryRef(*row) for row in left_open])
+    await asyncio.gather(*(batching.submit(entry.project_id, Closing(entry, "interrupted")) for entry in entries))
     await database.write(_forget, server_id)
-    return len(entry_ids)
+    return len(entries)
 
 
 def _forget(server_id: str) -> None:

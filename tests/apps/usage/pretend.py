@@ -5,6 +5,7 @@ import asyncio
 from tokenloft_apps import database
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.tenants.authentication import authenticate
+from tokenloft_apps.usage import batching
 from tokenloft_apps.usage.metering import AdmissionRequest, admit
 from tokenloft_apps.usage.models import Entry
 
@@ -16,6 +17,13 @@ def work(prompt=4, max_tokens=(36,), **fields):
 
 async def caller_for(issued):
     return await authenticate([(b"x-api-key", issued.value.encode())], None)
+
+
+async def written():
+    """Once this returns, all that was under way is in the database."""
+    await asyncio.sleep(0)
+    await batching.wait_until_idle()
+    await database.wait_for_writes()
 
 
 async def entries():

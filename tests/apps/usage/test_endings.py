@@ -7,13 +7,14 @@ from types import SimpleNamespace
 import pytest
 from django.db import OperationalError, transaction
 
-from tests.apps.usage.pretend import begin, caller_for, complete, entries, work
+from tests.apps.usage.pretend import begin, caller_for, complete, entries, work, written
 from tokenloft_apps import database
 from tokenloft_apps.operations.duties import Duties
 from tokenloft_apps.registry import replicas
 from tokenloft_apps.registry.runtime import Runtime
 from tokenloft_apps.usage import heartbeat, ledger, metering, recovery
 from tokenloft_apps.usage.allowances import GRANT_TOKENS
+from tokenloft_apps.usage.books import Books
 
 
 def figures(entry):
@@ -56,27 +57,29 @@ async def test_a_stream_with_time_between_tokens_never_pauses(key_with):
     for _ in range(400):
         assert generation.step(0)
         assert generation.allowed[0] - generation.made[0] <= GRANT_TOKENS
-        await database.write(lambda: None)
+        await written()
 
 
 async def test_cancelling_during_admission_leaks_nothing(key_with, monkeypatch):
-    key = await key_with(concurrent_requests=1, tokens_per_day=40)
-    entered, proceed, open_entry = threading.Event(), threading.Event(), ledger.open_entry
+    key, other = await key_with(concurrent_requests=1, tokens_per_day=40), await caller_for(await key_with())
+    entered, proceed, write = threading.Event(), threading.Event(), Books.write
 
-    def slow(*arguments):
+    def slow(books, commit):
         entered.set()
         proceed.wait(20)
-        return open_entry(*arguments)
+        write(books, commit=commit)
 
-    monkeypatch.setattr(ledger, "open_entry", slow)
+    monkeypatch.setattr(Books, "write", slow)
     caller = await caller_for(key)
-    under_way, queued = (asyncio.create_task(metering.admit(caller, work())) for _ in range(2))
+    under_way = asyncio.create_task(metering.admit(caller, work()))
     await asyncio.to_thread(entered.wait, 20)
+    queued = asyncio.create_task(metering.admit(other, work()))
+    await asyncio.sleep(0)
     under_way.cancel()
     queued.cancel()
     await asyncio.wait([under_way, queued])
     proceed.set()
-    await database.write(lambda: None)
+    await written()
     assert (await complete(key)).made == [36]
     assert [figures(entry) for entry in await entries()] == [("cancelled", 0, 0, 0), ("completed", 4, 0, 36)]
 
@@ -89,7 +92,7 @@ async def test_cancelling_a_settlement_does_not_stop_it(key_with):
     settling.cancel()
     await asyncio.wait([settling])
     proceed.set()
-    await database.write(lambda: None)
+    await written()
     assert (await entries())[0].outcome == "completed"
 
 
@@ -97,8 +100,7 @@ async def test_without_a_database_nothing_is_served_unbilled(key_with, monkeypat
     key = await key_with()
     running = await begin(key, 4, (8000,))
     with monkeypatch.context() as outage:
-        for name in ("open_entry", "regrant", "close_entry"):
-            outage.setattr(ledger, name, broken)
+        outage.setattr(ledger, "transact", broken)
         refusal = await complete(key)
         assert (refusal.status, refusal.headers) == (503, {"retry-after": "1"})
         assert ((await running.run()).made, running.endings) == ([GRANT_TOKENS], ["error"])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from hypothesis.stateful import run_state_machine_as_test as run_machine
 
-from tests.apps.usage.pretend import Generation, begin, complete
+from tests.apps.usage.pretend import Generation, begin, complete, written
 from tokenloft_apps import database
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.registry import services as registry
@@ -71,7 +71,7 @@ class Tenant(RuleBasedStateMachine):
                 for index in range(len(generation.made)):
                     generation.step(index, stops[index])
             for _ in range(2):  # time for a grant
-                await database.write(lambda: None)
+                await written()
 
         self.runner.run(go(self.pick(number).generation))
 
@@ -89,7 +89,7 @@ class Tenant(RuleBasedStateMachine):
     def crash(self):
         self.runner.close()  # which ends every task, as a kill would
         self.runner = asyncio.Runner()
-        self.runner.run(database.write(lambda: None))
+        self.runner.run(written())
         self.runner.run(recovery.reap(metering.SERVER_ID))
         for request in self.running():
             request.outcome = "interrupted"

@@ -26,15 +26,22 @@ def race(callers, request):
         list(pool.map(replica, callers))
 
 
+def apply(caller, step):
+    [result] = transaction.atomic(ledger.transact)(caller.project_id, [step])
+    if isinstance(result, ApiError):
+        raise result
+    return result
+
+
 def admit(caller):
-    return transaction.atomic(ledger.open_entry)(caller, work(prompt=1), Demand(3, 1), "replica")
+    return apply(caller, ledger.Opening(caller.key_id, work(prompt=1), Demand(3, 1), "replica"))
 
 
 def test_replicas_share_one_budget(project, actor, issue, clock):
     def request(caller):
-        entry_id, first, _ = admit(caller)
-        more = transaction.atomic(ledger.regrant)(entry_id, first, first, Demand(5, 1)).tokens
-        transaction.atomic(ledger.close_entry)(ledger.Closing(entry_id, "completed", caller, first + more))
+        entry, day, first, _ = admit(caller)
+        more = apply(caller, ledger.Regrant(entry, day, first, first, Demand(5, 1))).tokens
+        apply(caller, ledger.Closing(entry, "completed", first + more))
 
     services.update_project(actor, project, tokens_per_day=200)
     race([caller_of(issue().key) for _ in range(6)], request)

@@ -7,7 +7,7 @@ from django.db import OperationalError, migrations, transaction
 from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 from django.db.migrations.state import ProjectState
 
-LOCK_NOT_AVAILABLE = "55P03"
+from tokenloft_apps.database import is_lock_timeout
 
 
 def lock_ledger(apps: Any, editor: BaseDatabaseSchemaEditor) -> None:
@@ -18,7 +18,7 @@ def lock_ledger(apps: Any, editor: BaseDatabaseSchemaEditor) -> None:
                 editor.execute("SET LOCAL lock_timeout = '200ms'; LOCK TABLE usage_entry; RESET lock_timeout")
             return
         except OperationalError as error:
-            if getattr(error.__cause__, "sqlstate", None) != LOCK_NOT_AVAILABLE:
+            if not is_lock_timeout(error):
                 raise
             time.sleep(1)
 
