@@ -45,19 +45,16 @@ def test_one_budget(cluster):
     race_for_a_budget(cluster)
 
 
-def test_one_rate_which_is_kept_in_redis(cluster, redis):
+def test_one_rate(cluster):
     _, key = cluster.one.new_project(limits={"requests_per_minute": 3})
     assert count_admitted(cluster, key, each=4) == 3
-    assert redis.keys("tokenloft:rate:requests/key_*")
-    assert query(cluster.url, "SELECT * FROM usage_ratebucket") == []
 
 
-def test_one_set_of_leases_which_is_kept_in_redis(cluster, redis):
+def test_one_set_of_slots(cluster):
     _, key = cluster.one.new_project(limits={"concurrent_requests": 1})
     with cluster.one.paced(0.1), cluster.one.stream(key=key, **ENDLESS, max_tokens=250) as events:
         next(events)
         assert "concurrent_requests" in refusal(cluster.two.ask(key), 429)["message"]
-        assert redis.keys("tokenloft:leases:key_*")
     eventually(lambda: cluster.two.billed(key)[0])
     assert [replica.ask(key).status_code for replica in (cluster.two, cluster.one)] == [200, 200]
 

@@ -99,11 +99,11 @@ def test_redis(cluster, redis, fault):
         race_for_a_budget(cluster)
         refusal(cluster.one.ask(spent_before), 429)
         _, key = cluster.one.new_project(limits={"requests_per_minute": 2})
-        assert count_admitted(cluster, key, each=3) == 4
+        assert count_admitted(cluster, key, each=3) == 2
         _, key = cluster.one.new_project(limits={"concurrent_requests": 1})
         with cluster.one.paced(0.1), cluster.one.stream(key=key, **LONG):
             refusal(cluster.two.ask(key), 429)
-        assert cluster.one.metric("redis_up") == 0
+        eventually(lambda: cluster.one.metric("redis_up") == 0)
     eventually(is_up_for_both)
     _, key = cluster.one.new_project(limits={"requests_per_minute": 2})
     assert count_admitted(cluster, key, each=3) == 2

@@ -94,13 +94,13 @@ class Needs:
 
 
 class Books:
-    """Make it inside a transaction. `before_lock` is SQL for PostgreSQL that goes with the first round trip."""
+    """Make it inside a transaction, or with no `lock` only to read. `before_lock` is SQL for PostgreSQL alone."""
 
-    def __init__(self, project_id: str, needs: Needs, before_lock: Sequence[Sql] = ()) -> None:
+    def __init__(self, project_id: str, needs: Needs, before_lock: Sequence[Sql] = (), *, lock: bool = True) -> None:
         self.project_id, self.today, self._started_at = project_id, needs.today, needs.started_at
         self._on_postgresql = connection.vendor == "postgresql"
-        found = self._read(needs, before_lock)
-        self._now = timezone.now().timestamp()  # after the wait for the lock, so no bucket is newer
+        found = self._read(needs, before_lock, lock)
+        self.now = timezone.now().timestamp()  # after the wait for the lock, so no bucket is newer
 
         limits = {subject_id: Limits(*values) for subject_id, *values in found["project"] + found["keys"]}
         of_project = ("project", project_id, limits.get(project_id, Limits()))
@@ -133,7 +133,7 @@ class Books:
         return Budgets(self.limits[key_id], day, prices, self._tallies, self._holds)
 
     def rates(self, entry: OpenEntry) -> Rates:
-        return Rates(self.limits[entry.key_id], entry.batch, self._buckets, self._now)
+        return Rates(self.limits[entry.key_id], entry.batch, self._buckets, self.now)
 
     def charge(self, key_id: str, day: str, amount: Amount) -> None:
         """Adds to the key's and the project's tallies, also those with no limit: one may be set later in the day."""
@@ -192,7 +192,7 @@ class Books:
                 before = amounts.get(name, NOTHING)
                 amounts[name] = Amount(before.tokens + tokens, before.cost + cost)
 
-    def _read(self, needs: Needs, before_lock: Sequence[Sql]) -> dict[str, list[Any]]:
+    def _read(self, needs: Needs, before_lock: Sequence[Sql], lock: bool) -> dict[str, list[Any]]:
         """One row comes back, in which each query's rows are a JSON array."""
         queries = self._queries(needs)
         arrays = "json_agg(json_build_array({}))::text" if self._on_postgresql else "json_group_array(json_array({}))"
@@ -205,10 +205,10 @@ class Books:
             ", ",
         )
         statements = [Sql(f"SELECT {columns}", parameters)]
-        if self._on_postgresql:  # on SQLite the transaction holds the only lock already
+        if lock and self._on_postgresql:  # on SQLite the transaction holds the only lock already
             # The lock is a statement of its own, so that the next one sees what its last holder committed.
-            lock = Sql("SELECT FROM tenants_project WHERE id = %s FOR NO KEY UPDATE", [self.project_id])
-            statements[:0] = [*before_lock, lock]
+            locking = Sql("SELECT FROM tenants_project WHERE id = %s FOR NO KEY UPDATE", [self.project_id])
+            statements[:0] = [*before_lock, locking]
         with connection.cursor() as cursor:
             cursor.execute(*_joined(statements, "; "))
             for _ in statements[1:]:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from django.db import Error
 
@@ -35,6 +36,8 @@ class Heartbeat:
         await self._recover()
         self._repeat("Recovery", self._recover, BEAT_SECONDS)
         self._repeat("Storing refusals", refusals.flush, REFUSALS_SECONDS)
+        if redis := shared_state():
+            self._repeat("Checking Redis", partial(asyncio.to_thread, redis.check), BEAT_SECONDS)
 
     async def stop(self) -> None:
         """Call it once the requests are settled: any that are not are closed as interrupted."""
@@ -69,8 +72,6 @@ class Heartbeat:
         return time.time() - self._last_beat <= recovery.LEASE.total_seconds() / 2
 
     async def _recover(self) -> None:
-        if redis := shared_state():  # for the metric `redis_up`
-            await asyncio.to_thread(redis.exchange, lambda commands: commands.ping())
         await metering.settle_leftovers()
         # After an outage every heartbeat is old. The others get a whole lease to show that they are alive.
         trust_leases = self._is_beating() and time.time() - self._unbroken_since > recovery.LEASE.total_seconds()

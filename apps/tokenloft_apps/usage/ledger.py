@@ -11,11 +11,12 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 from django.db import transaction
 
 from tokenloft_apps.errors import ApiError
+from tokenloft_apps.registry.prices import Prices
 from tokenloft_apps.usage.allowances import Demand
 from tokenloft_apps.usage.books import Books, Ending, Labels, Needs, OpenEntry, Sql
-from tokenloft_apps.usage.budgets import Amount
+from tokenloft_apps.usage.budgets import Amount, Budgets
 from tokenloft_apps.usage.models import label
-from tokenloft_apps.usage.rates import require_free_slot, require_no_zero
+from tokenloft_apps.usage.rates import Rates, require_free_slot, require_no_zero
 
 Outcome = Literal["completed", "cancelled", "error", "interrupted"]
 Result_co = TypeVar("Result_co", covariant=True)
@@ -69,6 +70,7 @@ class Opening:
     server_id: str
     is_withdrawn: bool = False  # set if the client hangs up while this waits its turn
     entry: EntryRef | None = None  # what it wrote, even if the commit then failed
+    refused_by: Books | None = None
 
     def add_needs(self, needs: Needs) -> None:
         needs.key_ids.add(self.key_id)
@@ -77,25 +79,19 @@ class Opening:
         needs.new_entries += 1
 
     def apply(self, books: Books) -> Admission | ApiError:
-        request, limits, self.entry = self.request, books.limits[self.key_id], None
+        request, self.entry = self.request, None
         if self.is_withdrawn:
             return ApiError(499, "The client hung up.")
         prices = books.prices[request.model]
         entry = OpenEntry(0, self.key_id, books.today, request.kind, request.batch, prices, request.prompt_tokens)
         budgets, rates = books.budgets(self.key_id, entry.day, prices), books.rates(entry)
-        prompt, first_token = entry.charged, entry.generation(min(self.demand.tokens, 1))
-        least = Amount(prompt.tokens + first_token.tokens, prompt.cost + first_token.cost)
         try:
-            require_no_zero(limits)
-            rates.require_possible(requests=1, tokens=least.tokens)
-            budgets.require(least)
-            require_free_slot(limits, request.batch, books.slots)
-            rates.require(requests=1, tokens=least.tokens)
+            _require_room(books, entry, min(self.demand.tokens, 1), budgets, rates)
         except ApiError as refusal:
-            refusal.headers |= rates.headers()
+            self.refused_by = books
             return refusal.with_traceback(None)
 
-        entry.granted_tokens = _offer(self.demand, budgets.affordable_tokens(after=prompt))
+        entry.granted_tokens = _offer(self.demand, budgets.affordable_tokens(after=entry.charged))
         user = label(request.user) or None
         books.open(
             entry,
@@ -191,6 +187,27 @@ def deliver(closing: Closing, store: Callable[[], bool], before_lock: Sequence[S
     is_billed = replace(closing, is_delivered=is_stored).apply(books)
     books.write(commit=True)
     return is_billed
+
+
+def require_room(books: Books, key_id: str, prices: Prices, batch: bool, prompt_tokens: int, first_tokens: int) -> None:
+    """Raises what an `Opening` would be refused with. It changes nothing."""
+    entry = OpenEntry(0, key_id, books.today, "", batch, prices, prompt_tokens)
+    _require_room(books, entry, first_tokens, books.budgets(key_id, entry.day, prices), books.rates(entry))
+
+
+def _require_room(books: Books, entry: OpenEntry, first_tokens: int, budgets: Budgets, rates: Rates) -> None:
+    """In this order, so that the refusal is the one that lasts longest."""
+    limits = books.limits[entry.key_id]
+    least = Amount(entry.prompt_tokens + first_tokens, entry.prices.highest_cost(entry.prompt_tokens, first_tokens))
+    try:
+        require_no_zero(limits)
+        rates.require_possible(requests=1, tokens=least.tokens)
+        budgets.require(least)
+        require_free_slot(limits, entry.batch, books.slots)
+        rates.require(requests=1, tokens=least.tokens)
+    except ApiError as refusal:
+        refusal.headers |= rates.headers()
+        raise
 
 
 def _offer(demand: Demand, affordable: int | None) -> int:

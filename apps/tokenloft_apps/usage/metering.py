@@ -15,11 +15,11 @@ from tokenloft_apps import database
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.registry.replicas import SERVER_ID
 from tokenloft_apps.tenants.caller import Caller
-from tokenloft_apps.usage import batching, rates
+from tokenloft_apps.usage import batching, rates, screening
 from tokenloft_apps.usage.allowances import Allowance, demand_of, divide
 from tokenloft_apps.usage.ledger import Admission, AdmissionRequest, Closing, Grant, Opening, Outcome, Regrant
 
-__all__ = ["AdmissionRequest", "Control", "Meter", "admit", "precheck", "unbilled"]
+__all__ = ["AdmissionRequest", "Control", "Meter", "admit", "precheck", "require_admissible", "unbilled"]
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +47,14 @@ def precheck(caller: Caller) -> None:
     rates.require_no_zero(caller.limits_by_owner())
 
 
+async def require_admissible(caller: Caller) -> None:
+    """Raises ApiError if even the smallest request would be refused now. It takes no lock, and uses up nothing."""
+    try:
+        await screening.require_admissible(caller)
+    except Error as error:
+        raise database.unavailable() from error
+
+
 @asynccontextmanager
 async def unbilled(caller: Caller) -> AsyncIterator[dict[str, str]]:
     """Counts work such as tokenizing against the request rate and concurrency. Yields the rates' headers."""
@@ -69,6 +77,7 @@ async def admit(caller: Caller, request: AdmissionRequest) -> "Meter":
     started = time.monotonic()
     allowances = [Allowance(max_tokens) for max_tokens in request.max_tokens]
     opening = Opening(caller.key_id, request, demand_of(allowances), SERVER_ID)
+    screening.refuse_again(caller, request, min(opening.demand.tokens, 1))
     attempt = batching.submit(caller.project_id or "", opening)
     try:
         admission = await asyncio.shield(attempt)
@@ -84,6 +93,8 @@ async def admit(caller: Caller, request: AdmissionRequest) -> "Meter":
             raise ApiError(503, message, code="project_busy", headers={"retry-after": "1"}) from error
         raise database.unavailable() from error
     if isinstance(admission, ApiError):
+        if opening.refused_by:
+            screening.remember(caller.key_id, opening.refused_by)
         raise admission
     return Meter(admission, allowances, started)
 
@@ -255,13 +266,14 @@ async def settle_leftovers() -> None:
 
 
 def _close(closing: Closing, store: Callable[[], bool] | None = None) -> asyncio.Future[bool]:
-    def keep_if_failed(attempt: asyncio.Future[bool]) -> None:
+    def note_result(attempt: asyncio.Future[bool]) -> None:
+        screening.forget(closing.entry.project_id)
         if not attempt.cancelled() and (error := attempt.exception()):
             logger.error("Ledger entry %d stays open until the database returns: %s", closing.entry.id, error)
             _unsettled.append(closing)
 
     attempt = batching.deliver(closing, store) if store else batching.submit(closing.entry.project_id, closing)
-    attempt.add_done_callback(keep_if_failed)
+    attempt.add_done_callback(note_result)
     return attempt
 
 
