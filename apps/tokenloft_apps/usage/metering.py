@@ -108,7 +108,6 @@ class Meter:
         self.allowances: Sequence[int] = tuple(allowance.allowed for allowance in allowances)
         self._entry, self._day = admission.entry, admission.day
         self._sequences = allowances
-        self._capped: set[int] = set()
         self._started = started
         self._first_token_ms: int | None = None
         self._control: Control | None = None
@@ -134,10 +133,6 @@ class Meter:
                 self._call_supplier()
         elif sequence.is_low and (not was_low or sequence.left <= 0):
             self._call_supplier()
-
-    def was_capped(self, index: int) -> bool:
-        """Whether a budget ran out for this sequence. If it then ends with "length", the budget is what cut it."""
-        return index in self._capped
 
     async def settle(
         self,
@@ -221,7 +216,7 @@ class Meter:
             ):
                 last_reclaimable, unchanged_since = grant.reclaimable, time.monotonic()
             if not grant.reclaimable or time.monotonic() - unchanged_since > PATIENCE_SECONDS:
-                self._capped.update(self._end(control.cap))
+                self._end(control.cap)
                 return
             # Holders may be on other replicas, so there is nothing to be woken by but this request's own progress.
             with suppress(TimeoutError):
@@ -244,15 +239,11 @@ class Meter:
                 logger.exception("Cannot extend the grant of ledger entry %d", self._entry.id)
         return None
 
-    def _end(self, tell: Callable[[int], None]) -> list[int]:
-        """Tells the sequences that still want tokens, and returns their indexes."""
-        short = [
-            index for index, each in enumerate(self._sequences) if not each.final and each.allowed < each.max_tokens
-        ]
-        for index in short:
-            self._sequences[index].final = True
-            tell(index)
-        return short
+    def _end(self, tell: Callable[[int], None]) -> None:
+        for index, sequence in enumerate(self._sequences):
+            if not sequence.final and sequence.allowed < sequence.max_tokens:
+                sequence.final = True
+                tell(index)
 
 
 def count_leftovers() -> int:

@@ -10,8 +10,8 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from tests.apps.dashboard.conftest import bill, store_adapter
+from tests.apps.usage.pretend import charge
 from tokenloft_apps.tenants import services
-from tokenloft_apps.usage import budgets
 from tokenloft_apps.usage.rollups import roll_up_batch
 
 START = datetime(2025, 3, 1, tzinfo=UTC)
@@ -85,7 +85,7 @@ def test_first_steps_give_way_to_charts_and_budget_warnings(operator, issue, pro
     assert "Three steps" in operator.get("/admin/").text
     services.update_project(actor, project, tokens_per_month=1000)
     for name, limit in ("near", 400), ("far", 401):
-        budgets.charge(bill(issue(name=name, tokens_per_day=limit).key), budgets.Amount(300, 0))
+        charge(bill(issue(name=name, tokens_per_day=limit).key), 300, 0)
     page = operator.get("/admin/")
     assert "Three steps" not in page.text
     assert [row["name"] for row in page.context["near_budget"]] == ["team: near"]

@@ -6,13 +6,13 @@ import pytest
 from django.contrib.auth.models import User
 
 from tests.apps.dashboard.conftest import bill, store_adapter
+from tests.apps.usage.pretend import charge
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.registry.models import ServedModel
 from tokenloft_apps.registry.prices import Prices
 from tokenloft_apps.tenants import services, users
 from tokenloft_apps.tenants.authentication import digest_of, forget_callers, look_up
 from tokenloft_apps.tenants.models import ApiKey, AuditEvent, Project
-from tokenloft_apps.usage import budgets
 
 SCRIPT = "<script>alert(1)</script>"
 KEYS, PROJECTS, USERS = "/admin/tenants/apikey/", "/admin/tenants/project/", "/admin/auth/user/"
@@ -77,7 +77,7 @@ def test_an_admin_key_is_made_only_on_purpose(operator):
 def test_each_limit_has_a_bar(operator, issue, project, actor):
     services.update_project(actor, project, spend_limit_cents=200, concurrent_requests=4)
     key = issue(tokens_per_day=1000, tokens_per_month=0, requests_per_minute=7).key
-    budgets.charge(bill(key, server_id="running"), budgets.Amount(800, 5 * 10**11))
+    charge(bill(key, server_id="running"), 800, 5 * 10**11)
     bars = re.findall(r'aria-label="([^"]+)" aria-valuenow="(\d+)"', operator.get(f"{KEYS}{key.id}/change/").text)
     assert dict(bars) == {
         "0 of 7 requests a minute": "0",

@@ -2,10 +2,14 @@
 
 import asyncio
 
+from django.db import transaction
+
 from tokenloft_apps import database
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.tenants.authentication import authenticate
 from tokenloft_apps.usage import batching
+from tokenloft_apps.usage.books import Books, Needs
+from tokenloft_apps.usage.budgets import Amount, day_of
 from tokenloft_apps.usage.metering import AdmissionRequest, admit
 from tokenloft_apps.usage.models import Entry
 
@@ -13,6 +17,14 @@ from tokenloft_apps.usage.models import Entry
 def work(prompt=4, max_tokens=(36,), **fields):
     fields = {"request_id": "req_test", "kind": "completions", "model": "m", **fields}
     return AdmissionRequest(prompt_tokens=prompt, max_tokens=max_tokens, **fields)
+
+
+def charge(entry, tokens, cost=0):
+    """Adds to the tallies of an entry that a test has made by hand."""
+    with transaction.atomic():
+        books = Books(entry.project_id, Needs())
+        books.charge(entry.key_id, day_of(entry.started_at), Amount(tokens, cost))
+        books.write(commit=False)
 
 
 async def caller_for(issued):
