@@ -45,7 +45,9 @@ class Engine:
         self.generates, self.embedding_size = self.model.generates, self.pooling.width(self.model.embedding_size)
         self.vision, self.pairs, self.takes_images = loaded.vision, loaded.pairs, loaded.vision is not None
         template = config.chat_template or (self.vision.chat_template if self.vision else None)
-        self.chat_template = ChatTemplate(self.tokenizer, template)
+        self.chat_template = ChatTemplate(
+            self.tokenizer, template, tool_call_parser=config.tool_call_parser, reasoning_parser=config.reasoning_parser
+        )
         self.grammars = GrammarCompiler(self.tokenizer)
         self.adapters = AdapterLoader(self.model, config)
 

@@ -1,10 +1,11 @@
 import copy
+import json
 
 import pytest
 
 from tests import tiny
 from tokenloft_engine import ModelError, RequestError
-from tokenloft_engine.text import tool_formats
+from tokenloft_engine.text import formats
 from tokenloft_engine.text.chat import ChatTemplate, read_template
 from tokenloft_engine.text.tokenizer import Tokenizer
 
@@ -12,7 +13,7 @@ HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"type": "function", "function": {"name": "set_lamp", "description": "Lumière"}}]
 CALL = {"id": "call_1", "type": "function", "function": {"name": "set_lamp", "arguments": {"on": True}}}
 RESULT = {"role": "tool", "tool_call_id": "call_1", "content": "lit"}
-TURNS = [*HI, {"role": "assistant", "content": "", "tool_calls": [CALL]}, RESULT, RESULT]
+TURNS = [*HI, {"role": "assistant", "content": "", "tool_calls": [CALL]}, RESULT]
 
 
 def template(source=None, own=tiny.CHATML):
@@ -27,7 +28,7 @@ def test_a_template_without_tools_gets_them_as_text():
     assert '{"name": "set_lamp", "description": "Lumière"}' in prompt
     assert prompt.endswith(
         '<|im_start|>assistant\n<tool_call>\n{"name": "set_lamp", "arguments": {"on": true}}\n</tool_call><|im_end|>\n'
-        "<|im_start|>user\n<tool_response>\nlit\n</tool_response>\n<tool_response>\nlit\n</tool_response><|im_end|>\n"
+        "<|im_start|>user\n<tool_response>\nlit\n</tool_response><|im_end|>\n"
         "<|im_start|>assistant\n"
     )
 
@@ -35,20 +36,17 @@ def test_a_template_without_tools_gets_them_as_text():
 @pytest.mark.parametrize(
     ("hint", "expected"),
     [
-        ("<tool_call>", tool_formats.HERMES),
-        ("ipython", tool_formats.LLAMA3),
-        ("[TOOL_CALLS]", tool_formats.MISTRAL),
-        ("[TOOL_CALLS][ARGS]", tool_formats.MISTRAL_NAMED),
+        ("<tool_call>", formats.HERMES),
+        ("ipython", formats.LLAMA3),
+        ("[TOOL_CALLS]", formats.MISTRAL),
+        ("[TOOL_CALLS][ARGS]", formats.MISTRAL_NAMED),
     ],
 )
 def test_a_template_with_tools_gets_them_as_they_are(hint, expected):
-    source = (
-        "{# "
-        + hint
-        + " #}{{ tools[0].function.name }} {{ messages[1].tool_calls[0].id }} {{ messages[2].tool_call_id }}"
-    )
+    source = "{# " + hint + " #}{{ [tools, messages] | tojson }}"
     chat = template(own={"default": tiny.CHATML, "tool_use": source})
-    name, call_id, result_id = chat.render(TURNS, TOOLS).split()
+    tools, (_, calling, result) = json.loads(chat.render(TURNS, TOOLS))
+    name, call_id, result_id = tools[0]["function"]["name"], calling["tool_calls"][0]["id"], result["tool_call_id"]
     assert (chat.tool_format, name, call_id) == (expected, "set_lamp", result_id)
     assert len(call_id) == (9 if expected.short_ids else 6)
 

@@ -7,9 +7,9 @@ import jsonschema
 import pytest
 
 from tests import tiny
-from tests.engine.test_parsers import parse
+from tests.engine.replies import parse
 from tokenloft_engine import Request, RequestError, SamplingParams
-from tokenloft_engine.text.tool_formats import HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED
+from tokenloft_engine.text.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED
 
 SCHEMA = {
     "type": "object",

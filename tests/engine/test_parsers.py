@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenloft_engine.text.reasoning import ReasoningParser
-from tokenloft_engine.text.tool_formats import HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED
-from tokenloft_engine.text.tool_parser import ToolParser
+from tests.engine.replies import parse, read
+from tokenloft_engine.text.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED
+from tokenloft_engine.text.reply import ReplyFormat
 
 TRICKY = '{"say": "}\\" </tool_call> {", "deep": [{"a": 1}]}'
 HERMES_CALL = f'<tool_call>\n{{"name": "f", "arguments": {TRICKY}}}\n</tool_call>'
@@ -41,16 +41,6 @@ REPLIES = [
         [("f", TRICKY), ("g", "{}")],
     ),
 ]
-
-
-def parse(tool_format, pieces, cut=False, max_calls=None):
-    parser, content, calls = ToolParser(tool_format, {"f", "g"}, max_calls), "", []
-    for text, deltas in [*map(parser.feed, pieces), (parser.finish(cut), [])]:
-        content += text
-        for number, name, arguments in deltas:
-            assert (name is not None) == (number == len(calls))
-            calls[number:] = [(name, arguments) if name else (calls[number][0], calls[number][1] + arguments)]
-    return content, calls
 
 
 def cut_up(text, cuts):
@@ -91,21 +81,19 @@ def test_a_call_that_is_cut_short_leaves_no_markup(tool_format, reply):
 
 
 def test_calls_past_the_limit_are_dropped():
-    assert parse(HERMES, [HERMES_CALL * 2], max_calls=1) == ("", [("f", TRICKY)])
+    assert parse(HERMES, [HERMES_CALL * 2], parallel=False) == ("", [("f", TRICKY)])
 
 
 @pytest.mark.parametrize(
-    ("prompt", "reply", "reasoning", "answer"),
+    ("stage", "reply", "reasoning", "answer"),
     [
-        ("", "\n<think>\nHmm </thin.\n</think>\n\nYes.\n", "Hmm </thin.\n", "Yes.\n"),
-        ("assistant\n<think>\n", "Hmm</think> Yes <think>", "Hmm", "Yes <think>"),
-        ("", " Say <think> now", "", " Say <think> now"),
-        ("", "<think>Never ends</", "Never ends</", ""),
-        ("", "<thi", "", "<thi"),
+        ("start", "\n<think>\nHmm </thin.\n</think>\n\nYes.\n", "Hmm </thin.\n", "Yes.\n"),
+        ("thinking", "Hmm</think> Yes <think>", "Hmm", "Yes <think>"),
+        ("start", " Say <think> now", "", " Say <think> now"),
+        ("start", "<think>Never ends</", "Never ends</", ""),
+        ("start", "<thi", "", "<thi"),
     ],
 )
 @given(cuts=st.lists(st.integers(0)))
-def test_reasoning(prompt, reply, reasoning, answer, cuts):
-    parser = ReasoningParser(prompt)
-    parts = [*map(parser.feed, cut_up(reply, cuts)), parser.finish()]
-    assert tuple(map("".join, zip(*parts, strict=True))) == (reasoning, answer)
+def test_reasoning(stage, reply, reasoning, answer, cuts):
+    assert read(ReplyFormat(stage=stage), cut_up(reply, cuts))[:2] == (reasoning, answer)

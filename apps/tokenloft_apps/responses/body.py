@@ -9,8 +9,10 @@ from tokenloft_apps.errors import ApiError
 from tokenloft_apps.inference.calls import chat
 from tokenloft_apps.inference.calls.base import Json
 from tokenloft_apps.inference.wire.generation import GenerationBody, JsonSchemaFormat, ResponseFormat
-from tokenloft_apps.inference.wire.messages import Function, Message, Tool
+from tokenloft_apps.inference.wire.messages import Message
 from tokenloft_apps.inference.wire.parsing import invalid
+from tokenloft_apps.inference.wire.tools import AllowedTools, Function, NamedChoice, Tool
+from tokenloft_apps.inference.wire.tools import ToolChoice as ChatToolChoice
 from tokenloft_apps.responses.items import Item
 
 Metadata = Annotated[
@@ -40,14 +42,14 @@ class ToolChoice(msgspec.Struct, omit_defaults=True):
     mode: Literal["auto", "required"] | None = None
     tools: list[ResponseTool] | None = None
 
-    def for_chat(self) -> chat.ToolChoice:
+    def for_chat(self) -> ChatToolChoice:
         if self.type != "allowed_tools":
             named = ResponseTool(self.type, self.name).for_chat("tool_choice")
-            return chat.ToolChoice(function=chat.NamedChoice(named.function.name))
+            return ChatToolChoice(function=NamedChoice(named.function.name))
         if self.mode is None or self.tools is None:
             raise invalid("tool_choice", "allowed_tools needs mode and tools.")
         tools = [tool.for_chat("tool_choice") for tool in self.tools]
-        return chat.ToolChoice(allowed_tools=chat.AllowedTools(self.mode, tools))
+        return ChatToolChoice(allowed_tools=AllowedTools(self.mode, tools))
 
 
 class TextFormat(msgspec.Struct, omit_defaults=True):

@@ -69,8 +69,7 @@ class ResponseCall(StreamingCall):
             if own_name := _OWN_NAMES.get(error.param or ""):
                 raise type(error)(str(error).replace(error.param or "", own_name, 1), own_name) from None
             raise
-        new_call_id = self.target.base.engine.chat_template.tool_format.new_id
-        self._output = Output(self._id, self._chat.parsers[0], self._chat.logprob_writer, new_call_id)
+        self._output = Output(self._id, self._chat.parsers[0], self._chat.logprob_writer, self._chat.new_call_id)
         self._response: Json = {
             "id": self._id,
             "object": "response",

@@ -8,7 +8,8 @@ from tokenloft_apps.inference.wire.logprobs import LogprobWriter
 from tokenloft_apps.responses.items import ID_PREFIXES, output_text
 from tokenloft_apps.responses.storage import item_id
 from tokenloft_engine import Delta, TokenLogprob
-from tokenloft_engine.text.reply import ReplyParser, ReplyPiece
+from tokenloft_engine.text.pieces import ReplyPiece
+from tokenloft_engine.text.reply import ReplyParser
 
 _TEXT_EVENTS = {
     "reasoning": "response.reasoning_text",

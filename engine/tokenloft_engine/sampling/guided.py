@@ -1,6 +1,5 @@
 """Guided output: llguidance says which tokens a grammar allows next."""
 
-import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -8,17 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloft_engine.errors import RequestError
+from tokenloft_engine.text.constraints import Constraint
+from tokenloft_engine.text.formats import ToolFormat
+from tokenloft_engine.text.reply import ReplyFormat
 from tokenloft_engine.text.tokenizer import Tokenizer
-from tokenloft_engine.text.tool_formats import ToolFormat
+from tokenloft_engine.text.tools import CallableTool, CallRules
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 GrammarKind = Literal["json", "regex", "choice", "grammar", "lark"]
-
-# One space after a separator and no other whitespace: a model that loves newlines cannot stall on them.
-_JSON_STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 
 class Guide:
@@ -75,43 +73,32 @@ class GrammarCompiler:
         return self._vocabulary
 
     def compile(self, kind: GrammarKind, source: Any, param: str | None = None) -> Grammar:
-        """`source` is a JSON schema, a regular expression, a list of strings, or a Lark or GBNF grammar."""
-        import llguidance
-
-        try:
-            if kind == "json":
-                source = _bounded(source)
-            elif not source:
-                raise ValueError("it is empty")
-            text = source if isinstance(source, str) else json.dumps(source, ensure_ascii=False)
-            limits = llguidance.LLParserLimits(verbose_errors=False)
-            matcher = llguidance.LLMatcher(
-                self.prepare(), llguidance.grammar_from(kind, text), log_level=0, limits=limits
-            )
-            matcher.compute_bitmask()  # some faults show only here, and the first mask is the dearest
-            if matcher.is_error():
-                raise ValueError(matcher.get_error())
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"{param or 'The grammar'} cannot be used: {_first_line(str(error))}", param) from None
-        return Grammar(matcher)
+        """`source` is a JSON schema (enforced wholly), a regular expression, a list of strings or a grammar."""
+        constraint = Constraint("grammar" if kind == "lark" else kind, source, param, strict=True)
+        return self.compile_reply(ReplyFormat(guided=True), constraint)
 
     def compile_calls(
         self, tool_format: ToolFormat, parameters: Mapping[str, Any], many: bool, otherwise: Any = None
     ) -> Grammar:
         """Calls to the functions that `parameters` names. With `otherwise`, JSON of that schema may come instead."""
-        schemas = {name: _bounded((each or _NO_ARGUMENTS) | {"type": "object"}) for name, each in parameters.items()}
-        start = "calls" if otherwise is None else f"calls | answer\nanswer: %json {json.dumps(_bounded(otherwise))}"
-        return self.compile(
-            "lark", f"start: {start}\n{tool_format.grammar(schemas, many, self._tokenizer.added_ids)}", "tools"
-        )
+        tools = {name: CallableTool(each or {}, strict=True) for name, each in parameters.items()}
+        form = ReplyFormat(tool_format, rules=CallRules(tools, otherwise is None, many), guided=True)
+        return self.compile_reply(form, None if otherwise is None else Constraint("json", otherwise, "tools", True))
 
+    def compile_reply(self, form: ReplyFormat, constraint: Constraint | None) -> Grammar:
+        """For a whole reply, with its reasoning and its calls."""
+        import llguidance
 
-def _bounded(schema: Any) -> dict[str, Any]:
-    """The schema with our options in place of any of its own, which could loosen it."""
-    schema = json.loads(schema) if isinstance(schema, str) else schema
-    if not isinstance(schema, dict):
-        raise ValueError("a JSON schema must be an object")
-    return {**schema, "x-guidance": _JSON_STYLE}
+        from tokenloft_engine.text.reply_grammar import reply_grammar
+
+        grammar = llguidance.LLMatcher.grammar_from_lark(reply_grammar(self._tokenizer, form, constraint))
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        matcher = llguidance.LLMatcher(self.prepare(), grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # some faults show only here, and the first mask costs the most
+        if matcher.is_error():
+            param = constraint.param if constraint else "tools"
+            raise RequestError(f"{param or 'The grammar'} cannot be used: {_first_line(matcher.get_error())}", param)
+        return Grammar(matcher)
 
 
 def _first_line(message: str) -> str:

@@ -7,17 +7,15 @@ from tokenloft_apps.inference.wire.logprobs import LogprobWriter
 from tokenloft_apps.responses.items import as_messages
 from tokenloft_apps.responses.output import Output
 from tokenloft_engine import Delta
-from tokenloft_engine.text.reasoning import ReasoningParser
-from tokenloft_engine.text.reply import ReplyParser
-from tokenloft_engine.text.tool_formats import HERMES
-from tokenloft_engine.text.tool_parser import ToolParser
+from tokenloft_engine.text.reply import ReplyFormat, ReplyParser
+from tokenloft_engine.text.tools import CallableTool, CallRules
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
 REPLY = f"<think>\nhmm</think>\n\nFirst{CALL}\n{CALL}then"
 
 
 def items_of(pieces):
-    parser = ReplyParser(ReasoningParser(), ToolParser(HERMES, ["f"]))
+    parser = ReplyParser(ReplyFormat(rules=CallRules({"f": CallableTool()})))
     output = Output("resp_0", parser, LogprobWriter(None, as_ids=False), lambda: "call_0")
     for piece in pieces:
         output.read(Delta("", text=piece))

@@ -2,38 +2,44 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 
 from tokenloft_apps.inference.calls.base import GenerationCall, Json
+from tokenloft_apps.inference.images import PromptImages
 from tokenloft_apps.inference.wire.generation import GenerationBody
-from tokenloft_apps.inference.wire.messages import Messages, Tool, Tools, encode_rendered, render, starts_a_new_turn
+from tokenloft_apps.inference.wire.messages import Message, Messages, image_urls, render, starts_a_new_turn
 from tokenloft_apps.inference.wire.parsing import invalid
+from tokenloft_apps.inference.wire.prompts import refuse_fields
+from tokenloft_apps.inference.wire.tools import ToolChoice, Tools, call_rules
 from tokenloft_apps.registry.runtime import get_runtime
 from tokenloft_engine import Delta, Request
-from tokenloft_engine.text import reasoning
+from tokenloft_engine.text.pieces import CallDelta
 from tokenloft_engine.text.reply import ReplyParser
-from tokenloft_engine.text.tool_parser import CallDelta, ToolParser
 
 if TYPE_CHECKING:
-    from tokenloft_engine import Engine
-    from tokenloft_engine.sampling.guided import Grammar
+    from tokenloft_engine.text.chat import ChatTemplate, Prompt
+
+# No template has a variable for this, so the model is told in words.
+_VERBOSITY = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
 
 
-class AllowedTools(msgspec.Struct):
-    mode: Literal["auto", "required"]
-    tools: list[Tool]
+class Reasoning(msgspec.Struct):
+    """OpenRouter's form of reasoning_effort."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+    exclude: bool | None = None
+    max_tokens: Any = None
 
 
-class NamedChoice(msgspec.Struct):
-    name: str
+class Thinking(msgspec.Struct):
+    """DeepSeek's and Anthropic's switch."""
 
-
-class ToolChoice(msgspec.Struct):
-    function: NamedChoice | None = None
-    allowed_tools: AllowedTools | None = None
+    type: str | None = None
 
 
 class ChatBody(GenerationBody, kw_only=True):
@@ -46,41 +52,50 @@ class ChatBody(GenerationBody, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: str | None = None
+    documents: list[dict[str, Any]] = []
+    verbosity: Literal["low", "medium", "high"] = "medium"
 
+    reasoning_effort: str | None = None
+    include_reasoning: bool = True
+    reasoning: Reasoning | None = None
+    thinking: Thinking | None = None
+    enable_thinking: bool | None = None
+
+    # These are refused.
     chat_template: Any = None
     functions: Any = None
+    function_call: Any = None
     audio: Any = None
+    modalities: list[str] = []
+    moderation: Any = None
     web_search_options: Any = None
+    separate_reasoning: bool = True
+    reasoning_format: str = "auto"
 
-    def encode(self, engine: "Engine", text: str) -> list[int]:
-        return encode_rendered(engine, text, self.add_special_tokens)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        reasoning, kind = self.reasoning or Reasoning(), self.thinking.type if self.thinking else None
+        switches = (self.enable_thinking, reasoning.enabled, kind != "disabled" if kind else None)
+        switched = next(("medium" if on else "none" for on in switches if on is not None), None)
+        self.reasoning_effort = self.reasoning_effort or reasoning.effort or switched
+        self.include_reasoning = self.include_reasoning and not reasoning.exclude
 
-    def callable_tools(self) -> tuple[dict[str, Any], bool, bool]:
-        """The parameters of each function that may be called, whether one must be, and whether several may."""
-        offered, choice = {tool.function.name: tool.function.parameters for tool in self.tools}, self.tool_choice
-        if isinstance(choice, str):
-            names, forced, many = [] if choice == "none" else list(offered), choice == "required", True
-        elif choice.function:
-            names, forced, many = [choice.function.name], True, False
-        elif allowed := choice.allowed_tools:
-            names, forced, many = [tool.function.name for tool in allowed.tools], allowed.mode == "required", True
-        else:
-            raise invalid("tool_choice", "it must name a function.")
-        if unknown := [name for name in names if name not in offered]:
-            raise invalid("tool_choice", f"the function {unknown[0][:140]!r} is not in tools.")
-        if forced and not names:
-            raise invalid("tool_choice", "a call is required, but there are no tools.")
-        return {name: _without_extras(offered[name]) for name in names}, forced, many and self.parallel_tool_calls
-
-
-def _without_extras(parameters: dict[str, Any] | None) -> dict[str, Any] | None:
-    """JSON Schema allows properties that it does not name, but a function cannot take them, and models add them."""
-    if not parameters or not parameters.keys() <= {"type", "properties", "required", "title", "description", "$defs"}:
-        return parameters
-    named, required = parameters.get("properties"), parameters.get("required", [])
-    names_all = isinstance(named, dict) and isinstance(required, list) and all(str(name) in named for name in required)
-    return parameters | {"additionalProperties": False} if names_all else parameters
+    def check(self, template: "ChatTemplate") -> None:
+        refuse_fields(self, "audio", "moderation", "web_search_options")
+        refuse_fields(self, "functions", instead=" Use tools.")
+        if self.function_call not in ("auto", "none"):
+            refuse_fields(self, "function_call", instead=" Use tool_choice.")
+        if set(self.modalities) - {"text"}:
+            refuse_fields(self, "modalities", instead=" Replies are text.")
+        if not template.reads("documents"):
+            refuse_fields(self, "documents", instead=" This model's template shows none, so put them in a message.")
+        if self.reasoning and self.reasoning.max_tokens:
+            raise invalid("reasoning", "max_tokens is not supported. Use effort.")
+        if not self.separate_reasoning or self.reasoning_format in ("none", "raw", "deepseek-legacy"):
+            param = "reasoning_format" if self.separate_reasoning else "separate_reasoning"
+            raise invalid(param, "reasoning always comes apart from the content, as reasoning_content.")
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "it needs logprobs to be true.")
 
 
 class ChatCall(GenerationCall):
@@ -89,42 +104,47 @@ class ChatCall(GenerationCall):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def prepare(self) -> list[Request]:
-        body, engine = self.body, self.target.base.engine
-        body.refuse("audio", "web_search_options")
-        body.refuse("functions", instead=" Use tools.")
-        if body.top_logprobs and not body.logprobs:
-            raise invalid("top_logprobs", "it needs logprobs to be true.")
-        if body.reasoning_effort:
-            body.chat_template_kwargs = {"reasoning_effort": body.reasoning_effort} | body.chat_template_kwargs
-
-        prompt, last = render(engine, body.messages, body), body.messages[-1]
-        ids = body.token_ids(engine, prompt, "messages", self.target.virtual_tokens + (body.token_limit or 1))
+        body, engine, template = self.body, self.target.base.engine, self.target.chat_template
+        prompt, images = self._prompt(template)
+        ids = body.token_ids(
+            engine,
+            prompt.text,
+            "messages",
+            self.target.virtual_tokens + (body.token_limit or 1),
+            lambda start, end: prompt.encode(start, end, bool(body.add_special_tokens)),
+        )
+        last = body.messages[-1]
         self._role = get_runtime().options.response_role if starts_a_new_turn(body) else last.role
         self._echo = last.text if body.echo and last.role == self._role else ""
         self._begun: set[int] = set()
+        self._in_custom_call: dict[int, bool] = {}  # by choice
 
-        tool_format = engine.chat_template.tool_format
-        tools, forced, many = body.callable_tools()
-        grammar, tools = self._grammar(tools, forced, many)
-        self._thinking_at_start = not grammar and prompt.rstrip().endswith(reasoning.OPENER)
-        self._may_think = not grammar
-        self.parsers = [
-            ReplyParser(
-                None if grammar else reasoning.ReasoningParser(prompt),  # a grammar leaves no room for thinking
-                ToolParser(tool_format, tools, None if many else 1) if tools else None,
-            )
-            for _ in range(body.n)
-        ]
-        markup = {reasoning.OPENER, reasoning.CLOSER, *(tool_format.markup if tools else ())}
+        rules, constraint = call_rules(body.tools, body.tool_choice, body.parallel_tool_calls), body.constraint()
+        if constraint and constraint.kind != "json" and not rules.required:
+            rules = replace(rules, tools={})  # a call could not be told from an answer that looks like one
+        self._form = form = replace(prompt.reply_format, rules=rules, guided=bool(constraint) or rules.need_grammar)
+        self.parsers = [ReplyParser(form) for _ in range(body.n)]
         params = body.sampling(
-            engine,
+            self.target,
+            template.end_ids,
             max_tokens=body.token_limit,
             logprobs=body.top_logprobs if body.logprobs else None,
-            kept_special_tokens=frozenset(
-                engine.tokenizer.added_ids[text] for text in markup & engine.tokenizer.added_ids.keys()
-            ),
+            kept_special_tokens=template.markup_ids(form),
         )
-        return [Request("", ids, params, grammar=grammar)]
+        grammar = engine.grammars.compile_reply(form, constraint) if form.guided else None
+        return [images.add_to(Request("", ids, params, grammar=grammar))]
+
+    def count_tokens(self) -> int:
+        """Of the prompt, whether or not it fits the context. It takes the place of `prepare`."""
+        prompt, _ = self._prompt(self.target.chat_template)
+        return len(prompt.encode(add_special_tokens=bool(self.body.add_special_tokens)))
+
+    def new_call_id(self) -> str:
+        return self._form.tools.new_id()
+
+    def is_custom(self, name: str) -> bool:
+        """Whether a call to this tool carries free text in place of JSON."""
+        return name in self._form.rules.tools and self._form.rules.tools[name].custom
 
     def choice(self, index: int, delta: Delta) -> Json:
         change, choice = self._read(index, delta)
@@ -152,22 +172,24 @@ class ChatCall(GenerationCall):
 
     def reasoning_tokens(self, outputs: Sequence[Delta]) -> int:
         """The tokens of each choice's thinking, with its tags."""
-        total = 0
-        for output in outputs if self._may_think else ():
-            if self._thinking_at_start or output.text.lstrip().startswith(reasoning.OPENER):
+        total, tags = 0, self._form.thinking
+        for output in outputs:
+            if tags and (self._form.stage == "thinking" or output.text.lstrip().startswith(tags.opener)):
                 spellings = list(map(self.target.base.engine.tokenizer.token_bytes, output.token_ids))
-                thinking, closer, _ = b"".join(spellings).partition(reasoning.CLOSER.encode())
+                thinking, closer, _ = b"".join(spellings).partition(tags.closer.encode())
                 total += bisect_left([0, *accumulate(map(len, spellings))], len(thinking + closer))
         return total
 
-    def _grammar(self, tools: dict[str, Any], forced: bool, many: bool) -> tuple["Grammar | None", dict[str, Any]]:
-        """The output's grammar, and the tools that can still be called under it."""
-        engine, guidance = self.target.base.engine, self.body.guidance()
-        grammar = engine.grammars.compile(*guidance) if guidance else None
-        if forced or (tools and guidance and guidance.kind == "json"):
-            otherwise = guidance.source if guidance and not forced else None
-            return engine.grammars.compile_calls(engine.chat_template.tool_format, tools, many, otherwise), tools
-        return grammar, {} if grammar else tools
+    def _prompt(self, template: "ChatTemplate") -> tuple["Prompt", PromptImages]:
+        body, messages = self.body, self.body.messages
+        body.check(template)
+        images = self.images.for_prompt(self.target.base.engine, image_urls(messages))
+        if body.documents:
+            body.chat_template_kwargs = {"documents": body.documents} | body.chat_template_kwargs
+        if instruction := _VERBOSITY.get(body.verbosity):
+            leading = next((at for at, each in enumerate(messages) if each.role not in ("system", "developer")), 0)
+            messages = [*messages[:leading], Message("system", instruction), *messages[leading:]]
+        return render(template, messages, body, images.expand), images
 
     def _read(self, index: int, delta: Delta) -> tuple[Json, Json]:
         """What `delta` adds to the message, and the rest of its choice."""
@@ -175,25 +197,21 @@ class ChatCall(GenerationCall):
         piece = parser.feed(delta.text, delta.finish_reason)
         change = {
             "content": piece.content,
-            "reasoning_content": piece.reasoning,
-            "tool_calls": list(map(self._call, piece.calls)),
+            "reasoning_content": piece.reasoning if self.body.include_reasoning else "",
+            "tool_calls": [self._call(index, call) for call in piece.calls],
         }
         return {key: value for key, value in change.items() if value}, {
             "index": index,
             "logprobs": self.logprob_writer.for_chat(delta.logprobs) if self.body.logprobs else None,
-            "finish_reason": "tool_calls"
-            if delta.finish_reason == "stop" and parser.has_calls
-            else delta.finish_reason,
+            "finish_reason": parser.finish_reason(delta.finish_reason),
             "stop_reason": delta.stop_reason,
         }
 
-    def _call(self, call: CallDelta) -> Json:
+    def _call(self, choice: int, call: CallDelta) -> Json:
+        if call.name is not None:
+            self._in_custom_call[choice] = self.is_custom(call.name)
+        kind, field = ("custom", "input") if self._in_custom_call[choice] else ("function", "arguments")
         if call.name is None:
-            return {"index": call.number, "function": {"arguments": call.arguments}}
-        call_id = self.target.base.engine.chat_template.tool_format.new_id()
-        return {
-            "index": call.number,
-            "id": call_id,
-            "type": "function",
-            "function": {"name": call.name, "arguments": call.arguments},
-        }
+            return {"index": call.number, kind: {field: call.arguments}}
+        details = {"name": call.name, field: call.arguments}
+        return {"index": call.number, "id": self.new_call_id(), "type": kind, kind: details}

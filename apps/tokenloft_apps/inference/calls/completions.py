@@ -5,6 +5,7 @@ from tokenloft_apps.inference.wire.generation import GenerationBody
 from tokenloft_apps.inference.wire.parsing import invalid
 from tokenloft_apps.inference.wire.prompts import MAX_PROMPTS, Prompts, each_prompt
 from tokenloft_engine import Delta, Request
+from tokenloft_engine.text.reply import ReplyFormat
 
 DEFAULT_MAX_TOKENS = 16
 
@@ -27,8 +28,8 @@ class CompletionCall(GenerationCall):
         prompts, default_limit = each_prompt(body.prompt, "prompt"), max(DEFAULT_MAX_TOKENS, body.min_tokens or 0)
         if len(prompts) * body.n > MAX_PROMPTS:
             raise invalid("n", f"{len(prompts)} prompts with {body.n} choices each are more than {MAX_PROMPTS}.")
-        guidance = body.guidance()
-        grammar = engine.grammars.compile(*guidance) if guidance else None
+        constraint = body.constraint()
+        grammar = engine.grammars.compile_reply(ReplyFormat(guided=True), constraint) if constraint else None
 
         requests = []
         for prompt in prompts:
@@ -37,7 +38,7 @@ class CompletionCall(GenerationCall):
             )
             is_near_the_end = len(ids) + self.target.virtual_tokens + default_limit > engine.max_model_len
             max_tokens = default_limit if limit is None and not is_near_the_end else limit
-            params = body.sampling(engine, max_tokens=max_tokens, logprobs=body.logprobs)
+            params = body.sampling(self.target, max_tokens=max_tokens, logprobs=body.logprobs)
             requests.append(Request("", ids, params, echo=self._echo(prompt, ids), grammar=grammar))
         return requests
 

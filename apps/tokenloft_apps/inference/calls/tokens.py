@@ -8,9 +8,10 @@ from django.conf import settings
 from tokenloft_apps.inference.calls.base import Json
 from tokenloft_apps.inference.images import RequestImages
 from tokenloft_apps.inference.targets import Target
-from tokenloft_apps.inference.wire.messages import Messages, Tools, encode_rendered, render
+from tokenloft_apps.inference.wire.messages import Messages, image_urls, render
 from tokenloft_apps.inference.wire.parsing import invalid
 from tokenloft_apps.inference.wire.prompts import refuse_fields
+from tokenloft_apps.inference.wire.tools import Tools
 
 MAX_TOKENS = 2**21
 MAX_SPELLED_TOKENS = 2**20  # for /detokenize and return_token_strs, where each token becomes a string
@@ -28,6 +29,7 @@ class TokenizeBody(msgspec.Struct, kw_only=True):
     continue_final_message: bool = False
     chat_template: Any = None
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
 
     # Other servers act on these, so ignoring them would give a wrong answer without a word.
     truncate_prompt_tokens: Any = None
@@ -45,7 +47,9 @@ class TokenizeBody(msgspec.Struct, kw_only=True):
         if self.prompt is not None and self.messages is None:
             tokens = engine.tokenizer.encode(self.prompt, self.add_special_tokens is not False)
         elif self.messages is not None and self.prompt is None:
-            tokens = encode_rendered(engine, render(engine, self.messages, self), self.add_special_tokens)
+            expand = images.for_prompt(engine, image_urls(self.messages)).expand
+            prompt = render(target.chat_template, self.messages, self, expand)
+            tokens = prompt.encode(add_special_tokens=bool(self.add_special_tokens))
         else:
             raise invalid("prompt", "send either prompt or messages.")
         limit = MAX_SPELLED_TOKENS if self.return_token_strs else MAX_TOKENS

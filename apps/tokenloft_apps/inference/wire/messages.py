@@ -1,25 +1,43 @@
-"""Chat messages and tools, and the prompt that they make."""
+"""Chat messages, and the prompt that they make."""
 
-import re
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
 import msgspec
 
 from tokenloft_apps.inference.wire.parsing import invalid
+from tokenloft_apps.inference.wire.tools import Tools, tools_for_template
 from tokenloft_apps.registry.runtime import get_runtime
+from tokenloft_engine.text.reshaping import join_text_parts
+from tokenloft_engine.text.tools import CUSTOM_PARAMETER
 
 if TYPE_CHECKING:
-    from tokenloft_engine import Engine
+    from tokenloft_engine.text.chat import ChatTemplate, Prompt
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+_ROLE_ALIASES = {"developer": "system", "function": "tool"}
+_TEXT_PARTS = ("text", "refusal", "input_text", "output_text")
+
+
+class ImageUrl(msgspec.Struct):
+    url: str
 
 
 class ContentPart(msgspec.Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    thinking: "str | list[ContentPart] | None" = None  # as Mistral's clients send reasoning back
+    image_url: str | ImageUrl | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        if self.type in _TEXT_PARTS:
+            return {"type": "text", "text": self.text or self.refusal or ""}
+        if self.type != "image_url":
+            raise invalid("messages", f"only text and images are supported, not a part of type {self.type[:40]!r}.")
+        if not self.image_url:
+            raise invalid("messages", "a part of type 'image_url' has no image_url.")
+        return {"type": "image"}
 
 
 class FunctionCall(msgspec.Struct):
@@ -27,9 +45,24 @@ class FunctionCall(msgspec.Struct):
     arguments: str | dict[str, Any] | None = None
 
 
+class CustomCall(msgspec.Struct):
+    name: str
+    input: str = ""
+
+
 class ToolCall(msgspec.Struct):
-    function: FunctionCall
+    function: FunctionCall | None = None
     id: str | None = None
+    custom: CustomCall | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        if self.custom:
+            function = {"name": self.custom.name, "arguments": {CUSTOM_PARAMETER: self.custom.input}}
+        elif self.function:
+            function = {"name": self.function.name, "arguments": _as_object(self.function.arguments)}
+        else:
+            raise invalid("messages", "a tool call needs a function or a custom field.")
+        return {"id": self.id or "", "type": "function", "function": function}
 
 
 class Message(msgspec.Struct):
@@ -39,60 +72,55 @@ class Message(msgspec.Struct):
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None  # vLLM's and OpenRouter's name. Some clients put an object here, which holds no text
+    refusal: str | None = None
+    function_call: FunctionCall | None = None  # OpenAI's older form of one tool call
+
+    @property
+    def parts(self) -> list[ContentPart]:
+        return self.content if isinstance(self.content, list) else []
 
     @property
     def text(self) -> str:
         if not isinstance(self.content, list):
-            return self.content or ""
-        for part in self.content:
-            if part.type not in ("text", "refusal"):
-                raise invalid("messages", f"only text is supported, not a part of type {part.type[:40]!r}.")
-        return "\n".join(part.text or part.refusal or "" for part in self.content)
+            return self.content or self.refusal or ""
+        return "\n".join(part.text or part.refusal or "" for part in self.content if part.type in _TEXT_PARTS)
 
-    def for_template(self) -> dict[str, Any]:
-        if self.role not in (*_ROLES, get_runtime().options.response_role):
+    def for_template(self, reply_role: str = "assistant") -> dict[str, Any]:
+        """`content` is a list of parts only if it has an image."""
+        role = _ROLE_ALIASES.get(self.role, self.role)
+        if role not in _ROLES and role != reply_role:
             raise invalid("messages", f"the role {self.role[:40]!r} is none of {', '.join(_ROLES)}.")
-        calls = [
-            {
-                "id": call.id or "",
-                "type": "function",
-                "function": {"name": call.function.name, "arguments": _as_object(call.function.arguments)},
-            }
-            for call in self.tool_calls or ()
-        ]
+        parts = [part.for_template() for part in self.parts if part.type != "thinking"]
+        content = join_text_parts(parts, "\n") if any(part["type"] == "image" for part in parts) else self.text
+        calls = self.tool_calls or ([ToolCall(self.function_call)] if self.function_call else [])
+        if calls and role in ("system", "user", "tool"):
+            raise invalid("messages", f"only the assistant makes tool calls, not the role {self.role!r}.")
         optional = {
             "name": self.name,
-            "tool_calls": calls,
+            "tool_calls": [call.for_template() for call in calls],
             "tool_call_id": self.tool_call_id,
-            "reasoning_content": self.reasoning_content,
+            "reasoning_content": self._thoughts(),
         }
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": self.text} | {key: value for key, value in optional.items() if value}
+        return {"role": role, "content": content} | {key: value for key, value in optional.items() if value}
 
-
-class Function(msgspec.Struct, omit_defaults=True):
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-
-
-class Tool(msgspec.Struct):
-    function: Function
-    type: Literal["function"] | None = None
+    def _thoughts(self) -> str:
+        in_parts = "\n".join(Message("", part.thinking).text for part in self.parts if part.type == "thinking")
+        return self.reasoning_content or (self.reasoning if isinstance(self.reasoning, str) else "") or in_parts
 
 
 Messages = Annotated[list[Message], msgspec.Meta(min_length=1, max_length=16_384)]
-Tools = Annotated[list[Tool], msgspec.Meta(max_length=256)]
 
 
 class Conversation(Protocol):
-    """The fields from which a chat prompt is made."""
+    """The fields from which a chat prompt is made, beside its messages."""
 
     tools: Tools
     add_generation_prompt: bool | None
     continue_final_message: bool
     chat_template: Any
     chat_template_kwargs: dict[str, Any]
+    reasoning_effort: str | None
 
 
 def starts_a_new_turn(conversation: Conversation) -> bool:
@@ -101,28 +129,30 @@ def starts_a_new_turn(conversation: Conversation) -> bool:
     return conversation.add_generation_prompt is not False and not conversation.continue_final_message
 
 
-def render(engine: "Engine", messages: Sequence[Message], conversation: Conversation) -> str:
+def image_urls(messages: Sequence[Message]) -> list[str]:
+    """In the order in which the prompt shows them."""
+    found = (part.image_url for message in messages for part in message.parts if part.type == "image_url")
+    return [each.url if isinstance(each, ImageUrl) else each for each in found if each]
+
+
+def render(
+    template: "ChatTemplate",
+    messages: Sequence[Message],
+    conversation: Conversation,
+    expand_images: Callable[[str], str] = str,
+) -> "Prompt":
     if conversation.chat_template:
         raise invalid("chat_template", "a request cannot bring a template. The operator sets it with --chat-template.")
-    names = [tool.function.name for tool in conversation.tools]
-    for name in names:
-        if not _TOOL_NAME.fullmatch(name) or names.count(name) > 1:
-            raise invalid(
-                "tools", f"the name {name[:140]!r} must be unique, and 1 to 128 letters, digits or _.:/- signs."
-            )
-    return engine.chat_template.render(
-        [message.for_template() for message in messages],
-        [{"type": "function", "function": msgspec.to_builtins(tool.function)} for tool in conversation.tools],
+    reply_role = get_runtime().options.response_role
+    return template.prompt(
+        [message.for_template(reply_role) for message in messages],
+        tools_for_template(conversation.tools),
         add_generation_prompt=starts_a_new_turn(conversation),
         continue_final_message=conversation.continue_final_message,
         variables=conversation.chat_template_kwargs,
+        reasoning_effort=conversation.reasoning_effort,
+        expand=expand_images,
     )
-
-
-def encode_rendered(engine: "Engine", prompt: str, add_special_tokens: bool | None) -> list[int]:
-    """Templates write their own special tokens, so a BOS that both would add stands once."""
-    ids = engine.tokenizer.encode(prompt, bool(add_special_tokens))
-    return ids[1:] if ids[:2] == [engine.tokenizer.pretrained.bos_token_id] * 2 and add_special_tokens else ids
 
 
 def _as_object(arguments: str | dict[str, Any] | None) -> Any:
