@@ -2,6 +2,8 @@
 
 import re
 
+QUESTION = "the quick <b>brown</b> fox"  # the tiny model's greedy reply to it does not begin with <think>
+
 
 def click(page, *names):
     """Links and buttons, one page after another. An icon's name may come before a link's."""

@@ -5,10 +5,8 @@ import psutil
 from playwright.sync_api import expect
 
 from tests import tiny
-from tests.browser.pages import click, pick, row
+from tests.browser.pages import QUESTION, click, pick, row
 from tests.e2e.server import ADMIN_KEY, accepted, eventually, refusal, serve
-
-QUESTION = "the quick <b>brown</b> fox"
 
 
 def run_command(page, text, label):

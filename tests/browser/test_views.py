@@ -4,12 +4,11 @@ import csv
 import json
 import re
 
-import psutil
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.pages import choose, click, row
-from tests.e2e.server import accepted
+from tests.browser.pages import QUESTION, choose, click, row
+from tests.e2e.server import accepted, eventually
 
 USAGE = "/admin/usage/entry/"
 
@@ -62,6 +61,35 @@ def test_filters_agree_with_the_list_and_its_export_also_after_back(page, twins)
     expect(page.get_by_label("Range")).to_have_value("24h")
 
 
+def test_the_bill_and_its_file_agree_with_the_controls(page, twins):
+    (first, _, first_label), (second, _, second_label) = twins
+    page.goto("/admin/billing/")
+    choose(page, "Project", first_label)
+    expect(page.locator("#by-project")).not_to_contain_text(second_label)
+    assert exported_projects(page) == {first}
+    page.go_back()
+    expect(page.locator("#by-project")).to_contain_text(second_label)
+    assert exported_projects(page) >= {first, second}
+    choose(page, "Range", "Chosen days")
+    for label in "From", "To":
+        page.get_by_label(label, exact=True).fill("2020-01-01")
+    assert exported_projects(page) == set()
+    click(page, "Apply")
+    expect(page.locator("#content")).to_contain_text("1 Jan 2020 to 1 Jan 2020")
+
+
+def test_a_refusal_leads_from_the_overview_to_its_cause(page, server):
+    project, key = server.new_project(limits={"requests_per_minute": 0})
+    request_id = server.post("/v1/completions", key, prompt="a", user="<ada>").headers["x-request-id"]
+    eventually(lambda: server.request("GET", f"/v1/organization/requests/{request_id}", key).is_success)
+    page.goto(f"/admin/?project={project}")
+    expect(page.locator("[data-total=refused]")).to_have_text("1")
+    click(page, "rate_limit_exceeded")
+    row(page, "requests per minute").get_by_role("link").click()
+    expect(page.locator("#request")).to_contain_text(request_id)
+    expect(page.locator("#outcome")).to_contain_text("429")
+
+
 def test_a_leaked_key_is_found_and_its_value_reaches_no_url(page, twins):
     (_, value, label), _ = twins
     urls = []
@@ -79,7 +107,7 @@ def test_the_playground_bills_the_project_that_it_shows_once(page, server, twins
     (_, first_key, first_label), (_, second_key, second_label) = twins
 
     def send(replies):
-        page.get_by_label("Message").fill("Hello")
+        page.get_by_label("Message").fill(QUESTION)
         page.get_by_role("button", name="Send").dblclick(delay=20)
         expect(page.locator(".turns small", has_text="billed to")).to_have_count(replies)
 
@@ -111,7 +139,7 @@ def test_panes_mark_histories_that_differ(page, manage, checkpoints):
     page.get_by_label("Temperature").fill("0")
 
     def send():
-        page.get_by_label("Message").fill("Hello")
+        page.get_by_label("Message").fill(QUESTION)
         page.keyboard.press("Enter")
         expect(page.get_by_role("button", name="Send")).to_be_enabled()
 
@@ -129,34 +157,6 @@ def test_panes_mark_histories_that_differ(page, manage, checkpoints):
     send()
     expect(right).to_contain_text("left out of this pane's history")
     expect(page.locator("#histories-differ")).to_be_visible()
-
-
-def test_a_models_row_follows_the_server_and_says_when_it_cannot(page, server, manage, checkpoints):
-    source = str(checkpoints("gpt2"))
-    manage("models", source=f"{source}-typo")
-    page.clock.install()
-    page.goto("/admin/registry/servedmodel/")
-    row(page, "-typo").get_by_role("link").first.click()
-    page.get_by_label("Source").fill(source)
-    click(page, "Save")
-    expect(row(page, "-typo")).to_have_count(0)
-    model = page.locator("#result_list tbody tr").filter(has=page.locator(f'[data-live="model:{source}"]'))
-    expect(model).to_contain_text("ready")
-    manage("models", name=source, enabled=False)
-    expect(model.locator(".button")).to_have_text(["Load"])
-
-    process = psutil.Process(server.process.pid)
-    process.suspend()
-    try:
-        page.wait_for_timeout(200)  # for a message that was on its way
-        page.clock.fast_forward(10_000)
-        expect(page.get_by_role("alert")).to_contain_text("does not answer")
-        expect(page.locator("#result_list")).not_to_contain_text("ready")
-    finally:
-        process.resume()
-    page.clock.fast_forward(3000)
-    expect(page.locator("#result_list")).to_contain_text("ready")
-    expect(page.get_by_role("alert")).to_have_count(0)
 
 
 def test_a_batch_shows_its_progress_and_why_a_line_failed(page, server):

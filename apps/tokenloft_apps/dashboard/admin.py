@@ -1,5 +1,16 @@
 """Django looks for this module. Importing the pages registers them."""
 
-from tokenloft_apps.dashboard.pages import adapters, audit, batches, invitations, keys, models, projects, usage, users
+from tokenloft_apps.dashboard.pages import (
+    adapters,
+    alerts,
+    audit,
+    batches,
+    invitations,
+    keys,
+    models,
+    projects,
+    usage,
+    users,
+)
 
-__all__ = ["adapters", "audit", "batches", "invitations", "keys", "models", "projects", "usage", "users"]
+__all__ = ["adapters", "alerts", "audit", "batches", "invitations", "keys", "models", "projects", "usage", "users"]

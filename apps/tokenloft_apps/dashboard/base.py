@@ -7,7 +7,7 @@ from typing import Any
 from django.contrib import admin, messages
 from django.contrib.admin.utils import quote, unquote
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.template.loader import render_to_string
@@ -21,9 +21,8 @@ from tokenloft_apps.dashboard.forms import SEEN
 from tokenloft_apps.dashboard.labels import project_labels
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.tenants.audit import Actor
-from tokenloft_apps.tenants.users import projects_of
 
-__all__ = ["AdminBase", "Command", "ProjectAdminBase", "ReadOnly", "actor_of", "is_operator"]
+__all__ = ["AdminBase", "Command", "ProjectAdminBase", "ReadOnly", "actor_of", "is_operator", "visible_rows"]
 
 
 def actor_of(request: HttpRequest) -> Actor:
@@ -34,6 +33,11 @@ def is_operator(request: HttpRequest) -> bool:
     return bool(getattr(request.user, "is_superuser", False))
 
 
+def visible_rows(request: HttpRequest, project_field: str = "project_id") -> Q:
+    """The rows of the user's projects. An operator sees all, also those that belong to no project."""
+    return Q() if is_operator(request) else Q(**{f"{project_field}__in": list(project_labels(request))})
+
+
 class AdminBase(ModelAdmin):
     """For operators only. Django's per-model permissions play no part: a user is an operator or a member."""
 
@@ -41,6 +45,7 @@ class AdminBase(ModelAdmin):
     commands: list[Command] = []
     view_fields: list[str] = []  # shown in place of the form to one who may not change the row
     when_empty = "There is nothing here yet."
+    list_note = ""  # shown beneath a list that is not empty
     add_label = "Add"
     actions = None
     show_facets = admin.ShowFacets.NEVER
@@ -75,7 +80,9 @@ class AdminBase(ModelAdmin):
         return queryset.filter(search.containing(search_term, self.search_fields)), False
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Any:
-        row = super().get_object(request, object_id, from_field) if self.has_view_permission(request) else None
+        find = partial(super().get_object, request, from_field=from_field)
+        # Django reads "_22" in a URL as an escaped quotation mark, but it may be part of an id such as proj_22ab.
+        row = (find(object_id) or find(quote(object_id))) if self.has_view_permission(request) else None
         if row is None:
             raise Http404
         self.prepare_rows(request, [row])
@@ -114,8 +121,14 @@ class AdminBase(ModelAdmin):
         """URLs by label, for buttons above the list."""
         return {}
 
+    def tabs(self, request: HttpRequest) -> dict[str, str]:
+        """URLs by label, of this list and of those that share its place in the navigation."""
+        return {}
+
     def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> Any:
-        return super().changelist_view(request, {"list_links": self.list_links(request), **(extra_context or {})})
+        tabs = [(label, url, url.partition("?")[0] == request.path) for label, url in self.tabs(request).items()]
+        context = {"list_links": self.list_links(request), "list_tabs": tabs}
+        return super().changelist_view(request, context | (extra_context or {}))
 
     def panel(self, request: HttpRequest, row: Any) -> str:
         """HTML to stand above a row's form."""
@@ -203,9 +216,7 @@ class ProjectAdminBase(AdminBase):
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
         rows: QuerySet[Any] = super().get_queryset(request)
-        if is_operator(request):
-            return rows
-        return rows.filter(**{f"{self.project_field}__in": [project.id for project in projects_of(request.user)]})
+        return rows.filter(visible_rows(request, self.project_field))
 
 
 class ReadOnly:

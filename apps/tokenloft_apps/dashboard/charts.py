@@ -1,20 +1,22 @@
-"""Usage over a range of time, summed for the overview's charts."""
+"""Usage, refusals and latency over a range of time, summed for the overview."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from django.db.models import Q
 
+from tokenloft_apps.dashboard.ranges import Span
 from tokenloft_apps.registry.models import PRICE_COLUMNS
 from tokenloft_apps.registry.prices import dollars
-from tokenloft_apps.tenants.models import ApiKey, Project
-from tokenloft_apps.usage.models import Rollup
-from tokenloft_apps.usage.reports import floor_to, sum_usage
+from tokenloft_apps.usage.latency import Latencies
+from tokenloft_apps.usage.models import RefusalRollup, Rollup
+from tokenloft_apps.usage.reports import sum_usage
 
 MOST_SERIES = 6  # beyond that, the smallest are drawn as one
 FAILURES = ("error", "interrupted")
+QUANTILES = {"Median": 0.5, "p95": 0.95}
 
 
 @dataclass
@@ -23,71 +25,73 @@ class Sums:
     tokens: int = 0
     cost: int = 0
     errors: int = 0
-    timed_requests: int = 0
-    first_token_ms: int = 0
-    duration_ms: int = 0
+    refused: int = 0
 
     @classmethod
     def of(cls, row: Rollup) -> "Sums":
-        errors, tokens = row.requests * (row.outcome in FAILURES), row.prompt_tokens + row.generated_tokens
-        return cls(row.requests, tokens, row.cost, errors, row.timed_requests, row.first_token_ms, row.duration_ms)
+        errors = row.requests * (row.outcome in FAILURES)
+        return cls(row.requests, row.prompt_tokens + row.generated_tokens, row.cost, errors)
 
     def __add__(self, other: "Sums") -> "Sums":
         return Sums(*(getattr(self, field.name) + getattr(other, field.name) for field in fields(self)))
 
-    @property
-    def mean_first_token_ms(self) -> float | None:
-        return self.first_token_ms / self.timed_requests if self.timed_requests else None
-
-    @property
-    def mean_duration_ms(self) -> float | None:
-        return self.duration_ms / self.timed_requests if self.timed_requests else None
-
 
 class Group(NamedTuple):
-    id: str
-    name: str
+    """A project, a key, a model, or an end user of a project."""
+
+    id: tuple[str, ...]  # its values in the columns by which the groups are told apart
     total: Sums
     by_bucket: dict[int, Sums]
 
 
-MEASURES: dict[str, Callable[[Sums], float | None]] = {
+MEASURES: dict[str, Callable[[Sums], float]] = {
     "tokens": lambda sums: sums.tokens,
     "requests": lambda sums: sums.requests,
     "cost": lambda sums: float(dollars(sums.cost)),
     "errors": lambda sums: sums.errors,
-    "first_token": lambda sums: sums.mean_first_token_ms,
-    "duration": lambda sums: sums.mean_duration_ms,
+    "refused": lambda sums: sums.refused,
 }
 
 
-def groups_of(start: int, end: int, width: int, matching: Q, column: str) -> list[Group]:
-    """One for each value of `column`, with the most tokens first."""
-    sums: dict[str, dict[int, Sums]] = defaultdict(lambda: defaultdict(Sums))
-    for row in sum_usage(start, end, width, matching, [column, "outcome", *PRICE_COLUMNS]):
-        sums[getattr(row, column)][int(row.started_at.timestamp())] += Sums.of(row)
-    names = _names(column, list(sums))
-    groups = [Group(each, names.get(each, each), sum(sums[each].values(), Sums()), sums[each]) for each in sums]
-    return sorted(groups, key=lambda group: (-group.total.tokens, group.name))
+def groups_of(span: Span, matching: Q, columns: Sequence[str], refusals: Iterable[RefusalRollup]) -> list[Group]:
+    """With the highest cost first. Refusals are not counted by end user, so they then form a group with the id ()."""
+    sums: dict[tuple[str, ...], dict[int, Sums]] = defaultdict(lambda: defaultdict(Sums))
+    for row in sum_usage(*span, matching, [*columns, "outcome", *PRICE_COLUMNS]):
+        sums[tuple(getattr(row, column) for column in columns)][int(row.started_at.timestamp())] += Sums.of(row)
+    for refusal in refusals:
+        group = () if "end_user" in columns else tuple(getattr(refusal, column) for column in columns)
+        sums[group][int(refusal.started_at.timestamp())] += Sums(refused=refusal.requests)
+    groups = [Group(each, sum(by_bucket.values(), Sums()), by_bucket) for each, by_bucket in sums.items()]
+    return sorted(groups, key=lambda group: (-group.total.cost, -group.total.tokens, -group.total.refused, group.id))
 
 
-def chart_data(start: int, end: int, width: int, groups: list[Group]) -> dict[str, Any]:
-    """For overview.js."""
-    buckets = range(floor_to(start, width), end, width)
-    lines = [(group.name, [group.by_bucket.get(bucket, Sums()) for bucket in buckets]) for group in groups]
-    if len(lines) > MOST_SERIES:
-        rest = [sums for _, sums in lines[MOST_SERIES - 1 :]]
-        lines[MOST_SERIES - 1 :] = [(f"{len(rest)} others", [sum(each, Sums()) for each in zip(*rest, strict=True)])]
-    series = [
-        {"name": name, **{measure: list(map(read, sums)) for measure, read in MEASURES.items()}} for name, sums in lines
+def usage_series(span: Span, groups: list[Group], name_of: Callable[[tuple[str, ...]], str]) -> list[dict[str, Any]]:
+    """Groups are ranked by their largest share of any chart, so that none that dominates one is among the "others"."""
+    total, buckets = sum((group.total for group in groups), Sums()), range(*span)
+    ranked = sorted(
+        groups, key=lambda group: -max(read(group.total) / (read(total) or 1) for read in MEASURES.values())
+    )
+    shown, rest = (ranked, []) if len(ranked) <= MOST_SERIES else (ranked[: MOST_SERIES - 1], ranked[MOST_SERIES - 1 :])
+    lines = [(name_of(group.id), group.by_bucket) for group in shown]
+    if rest:
+        together: dict[int, Sums] = defaultdict(Sums)
+        for group in rest:
+            for bucket, sums in group.by_bucket.items():
+                together[bucket] += sums
+        lines.append((f"{len(rest):,} others", together))
+    return [
+        {"name": name} | {key: [read(sums.get(each, Sums())) for each in buckets] for key, read in MEASURES.items()}
+        for name, sums in lines
     ]
-    return {"buckets": list(buckets), "width": width, "series": series}
 
 
-def _names(column: str, ids: list[str]) -> dict[str, str]:
-    if column == "project_id":
-        return {project.id: project.name for project in Project.objects.in_bulk(ids).values()}
-    if column == "key_id":
-        keys = ApiKey.objects.select_related("project").in_bulk(ids).values()
-        return {key.id: f"{key.project}: {key.name}" for key in keys}
-    return {}
+def latency_series(span: Span, by_bucket: Mapping[int, Latencies]) -> list[dict[str, Any]]:
+    histograms = [by_bucket.get(bucket, Latencies()) for bucket in range(*span)]
+    return [
+        {
+            "name": name,
+            "first_token": [each.first_token_ms(quantile) for each in histograms],
+            "duration": [each.duration_ms(quantile) for each in histograms],
+        }
+        for name, quantile in QUANTILES.items()
+    ]

@@ -7,9 +7,11 @@ from decimal import Decimal
 from typing import Any
 
 from django import forms
+from django.contrib import messages
 from django.core.validators import MaxValueValidator
 from unfold import widgets
 
+from tokenloft_apps.dashboard import gauges
 from tokenloft_apps.dashboard.forms import RowForm
 from tokenloft_apps.tenants.caller import Limits
 from tokenloft_apps.tenants.models import MAX_LIMIT, MAX_SPEND_CENTS
@@ -91,6 +93,11 @@ class LimitsForm(RowForm):
         super().__init__(*args, **options)
         for name in self.fields.keys() & _COUNTED_LIMITS:
             self.fields[name].validators.append(MaxValueValidator(MAX_LIMIT))
+
+    def warn_of_unpriced_models(self) -> None:
+        """After a save that sets a spend limit."""
+        if "spend_limit_cents" in self.changed_data and (warning := gauges.spend_warning(self.instance)):
+            messages.warning(self.request, warning)
 
     def refuse_unknown_models(self, field: str, known: Collection[str]) -> None:
         """A mistyped name would block or allow nothing. Names that were stored before may stay."""

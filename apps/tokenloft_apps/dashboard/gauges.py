@@ -11,7 +11,7 @@ from tokenloft_apps.registry.prices import PICODOLLARS_PER_CENT
 from tokenloft_apps.tenants.authentication import caller_of
 from tokenloft_apps.tenants.models import ApiKey, Project
 from tokenloft_apps.usage import rates
-from tokenloft_apps.usage.budgets import DAY, MONTH, Amount, tally_id
+from tokenloft_apps.usage.budgets import DAY, MONTH, Amount, tally_id, unpriced_warning
 from tokenloft_apps.usage.models import Tally
 
 NEARLY_SPENT = 0.75
@@ -63,6 +63,10 @@ def gauges_of(owner: ApiKey | Project) -> list[Gauge]:
             used = in_use["key" if isinstance(owner, ApiKey) else "project", name]
             gauges.append(Gauge(owner, round(used), limit, _PASSING_LIMITS[name]))
     return [*gauges, *budget_gauges([owner])]
+
+
+def spend_warning(*owners: ApiKey | Project) -> str | None:
+    return unpriced_warning() if any(owner.spend_limit_cents is not None for owner in owners) else None
 
 
 def fullest_bar(owner: ApiKey | Project) -> str:

@@ -20,14 +20,14 @@ from tokenloft_apps.registry import replicas
 from tokenloft_apps.registry.models import Replica, ServedModel
 from tokenloft_apps.registry.replicas import SERVER_ID
 from tokenloft_apps.registry.runtime import DISABLED, ModelStatus
-from tokenloft_apps.registry.services import status_of
+from tokenloft_apps.registry.services import served_status, status_of
 
 logger = logging.getLogger(__name__)
 
 SHORTEST_GAP_SECONDS, LONGEST_GAP_SECONDS = 0.5, 1.5
 FORBIDDEN = 4403  # a close code, after which the page does not try again
 
-_TONES: dict[str, cells.Tone] = {"ready": "good", "failed": "bad", "disabled": "idle"}
+_TONES: dict[str, cells.Tone] = {"ready": "good", "failed": "bad", "disabled": "idle", "idle": "idle"}
 
 
 def engines(alive: Sequence[Replica]) -> str:
@@ -47,15 +47,18 @@ def engines(alive: Sequence[Replica]) -> str:
 
 
 def model_status(name: str, alive: Sequence[Replica] | None = None) -> str:
-    """One status if the replicas agree, and otherwise each one's."""
+    """One status if every replica has the same, and otherwise that of each replica which the model is placed on."""
     by_address = {
         replica.address: status_of(name) if replica.id == SERVER_ID else replica.models.get(name, DISABLED)
         for replica in (replicas.alive() if alive is None else alive)
     }
-    if all(status == status_of(name) for status in by_address.values()):
-        return _status(status_of(name))
-    statuses = {address: _status(status) for address, status in by_address.items()}
-    return render_to_string("dashboard/statuses.html", {"statuses": statuses})
+    placed = {address: _status(status) for address, status in by_address.items() if status != DISABLED}
+    if len(set(placed.values())) > 1 or 0 < len(placed) < len(by_address):
+        return render_to_string("dashboard/statuses.html", {"statuses": placed})
+    if placed:
+        return next(iter(placed.values()))
+    model = ServedModel.objects.filter(name=name).first()
+    return _status(served_status(model) if model else DISABLED)
 
 
 def _status(status: ModelStatus) -> str:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from asgiref.sync import async_to_sync
+from django.conf import settings
 from django.contrib import admin
 from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import get_object_or_404
@@ -27,6 +28,9 @@ def page(request: HttpRequest) -> HttpResponse:
     project = projects.get(chosen or DEFAULT_PROJECT_ID) or next(iter(projects.values()), None)
     labels = {each: label for each, label in project_labels(request).items() if each in projects}
     context = {"title": "Playground", "projects": labels, "project": project, "offer": project and _offer(project)}
+    # A data: URL takes four bytes of the request's body for every three of the file.
+    image_bytes = min(settings.MAX_IMAGE_BYTES, settings.MAX_INFERENCE_BYTES * 3 // 4)
+    context |= {"image_bytes": image_bytes, "most_images": settings.MAX_IMAGES}
     return TemplateResponse(request, "dashboard/playground.html", admin.site.each_context(request) | context)
 
 

@@ -1,24 +1,27 @@
-"""The dashboard's login, for the ASGI code that Django's middleware never sees."""
+"""The dashboard's login, for the ASGI code that Django's middleware never sees.
 
-from importlib import import_module
+`channels.auth` does not fit. Its middleware reads the user once, so a socket would outlast a logout, and it queries
+outside `database.read`, so it would wait through an outage. Django's own request, session and login serve instead.
+"""
+
+import io
 from typing import Any
 
 from django.conf import settings
 from django.contrib import auth
 from django.contrib.auth.models import User
+from django.contrib.sessions.middleware import SessionMiddleware
+from django.core.handlers.asgi import ASGIRequest
 from django.db import Error
-from django.http import HttpRequest, parse_cookie
+from django.http import HttpResponse
 
 from tokenloft_apps import database
 from tokenloft_apps.errors import ApiError
 
 
 async def logged_in_user(scope: Any) -> User:
-    cookies = "; ".join(value.decode("latin-1") for name, value in scope["headers"] if name == b"cookie")
-    request = HttpRequest()
-    request.session = import_module(settings.SESSION_ENGINE).SessionStore(
-        parse_cookie(cookies).get(settings.SESSION_COOKIE_NAME)
-    )
+    request = _request_of(scope)
+    SessionMiddleware(lambda _: HttpResponse()).process_request(request)
     try:
         user = await database.read(auth.get_user, request)
     except Error as error:
@@ -30,8 +33,12 @@ async def logged_in_user(scope: Any) -> User:
 
 def require_own_origin(scope: Any) -> None:
     """A browser names the page behind every WebSocket and POST, so another site's cannot borrow the cookie."""
-    headers = {name: value.decode("latin-1").lower() for name, value in scope["headers"]}
-    origin = headers.get(b"origin", "")
-    own = [f"{scheme}://{headers.get(b'host')}" for scheme in ("http", "https")]
-    if origin not in (*own, *map(str.lower, settings.CSRF_TRUSTED_ORIGINS)):
+    headers = _request_of(scope).headers
+    own = [f"{scheme}://{headers.get('host')}" for scheme in ("http", "https")]
+    if headers.get("origin", "").lower() not in map(str.lower, (*own, *settings.CSRF_TRUSTED_ORIGINS)):
         raise ApiError(403, "This request does not come from the dashboard's own pages.", code="wrong_origin")
+
+
+def _request_of(scope: Any) -> ASGIRequest:
+    """Only its headers and cookies are read. A WebSocket's scope has no method."""
+    return ASGIRequest({"method": "GET", "path": scope["path"], "headers": scope["headers"]}, io.BytesIO())

@@ -26,6 +26,8 @@ _NAVIGATION = {
     ],
     "Records": [
         ("Usage", "receipt_long", "usage.Entry"),
+        ("Billing", "payments", "billing"),
+        ("Alerts", "notifications", "usage.Alert"),
         ("Audit log", "history", "tenants.AuditEvent"),
     ],
 }
@@ -37,11 +39,14 @@ class DashboardSite(UnfoldAdminSite):  # type: ignore[misc]
     login_template = "dashboard/login.html"
 
     def extra_urls(self) -> list[URLPattern]:
-        from tokenloft_apps.dashboard import joining, playground, single_sign_on
+        from tokenloft_apps.dashboard import billing, explanation, joining, playground, single_sign_on
 
         return [
             path("playground/", self.admin_view(playground.page), name="playground"),
             path("playground/<project_id>/models", self.admin_view(playground.models_of)),
+            path("billing/", self.admin_view(billing.page), name="billing"),
+            path("billing/export/", self.admin_view(billing.export), name="billing_export"),
+            path("request/", self.admin_view(explanation.page), name="request"),
             # These three are for people who are not logged in.
             path("sso/", single_sign_on.start, name="sso"),
             path("sso/callback/", single_sign_on.callback, name="sso_callback"),
@@ -92,10 +97,5 @@ class DashboardSite(UnfoldAdminSite):  # type: ignore[misc]
         if not (page and page.has_view_permission(request)):
             return {}
         url = page.url("changelist")
-        return {
-            "title": title,
-            "icon": icon,
-            "link": url,
-            "active": request.path.startswith(url),
-            "has_permission": True,
-        }
+        is_active = request.path.startswith((url, *(tab.partition("?")[0] for tab in page.tabs(request).values())))
+        return {"title": title, "icon": icon, "link": url, "active": is_active, "has_permission": True}

@@ -29,14 +29,13 @@ _PROJECTS = "print([project.name for project in client.admin.organization.projec
 
 def first_call(request: HttpRequest, caller: Caller, value: str) -> str:
     """A call that this key is allowed to make."""
-    models = [
-        model for model in get_runtime().models if caller.may_use_any(model.names) and "inference" in caller.scopes
-    ]
+    available = [model for model in get_runtime().catalog.models if model.is_available]
+    models = [model for model in available if caller.may_use_any(model.names) and "inference" in caller.scopes]
     if caller.is_admin or not models:
         call = _PROJECTS if caller.is_admin else _MODELS
     else:
-        model = max(models, key=lambda model: model.engine.generates)
-        call = (_CHAT if model.engine.generates else _EMBEDDING).format(model=_literal(model.name))
+        model = max(models, key=lambda model: model.generates)
+        call = (_CHAT if model.generates else _EMBEDDING).format(model=_literal(model.name))
     argument = "admin_api_key" if caller.is_admin else "api_key"
     return (
         _CLIENT.format(url=_literal(request.build_absolute_uri("/v1")), argument=argument, key=_literal(value)) + call

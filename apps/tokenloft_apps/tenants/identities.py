@@ -36,16 +36,21 @@ class SingleSignOnBackend(ModelBackend):
         return None
 
 
-@transaction.atomic
 def sign_in(person: Person, invitation: Invitation | None = None) -> User:
     """Finds or makes the account, and brings its rights up to date. `invitation` is one whose link they followed."""
-    if invitation is None and person.verified_email:
-        invitation = invitations.pending().filter(email__iexact=person.verified_email).first()
-    # The row's lock makes two sign-ins of one person take turns.
-    identity, is_new = Identity.objects.select_for_update().get_or_create(issuer=person.issuer, subject=person.subject)
     allowed = {*settings.OIDC_ALLOWED_GROUPS, *settings.OIDC_OPERATOR_GROUPS}
     if settings.OIDC_ALLOWED_GROUPS and allowed.isdisjoint(person.groups):
+        _withdraw_rights(person)
         raise ApiError(403, "You are in none of the groups that may sign in here. Ask an operator.")
+    if invitation is None and person.verified_email:
+        invitation = invitations.pending().filter(email__iexact=person.verified_email).first()
+    return _admit(person, invitation)
+
+
+@transaction.atomic
+def _admit(person: Person, invitation: Invitation | None) -> User:
+    # The row's lock makes two sign-ins of one person take turns.
+    identity, is_new = Identity.objects.select_for_update().get_or_create(issuer=person.issuer, subject=person.subject)
     if identity.user is None and not (is_new or invitation):
         raise ApiError(403, "Your account was deleted. An operator can invite you again.")
     user = identity.user or _account_with_email(person) or _new_account(person)
@@ -54,21 +59,32 @@ def sign_in(person: Person, invitation: Invitation | None = None) -> User:
     if identity.user is None:
         link = {"issuer": person.issuer, "subject": person.subject}
         audit.record(PROVIDER, "user.updated", audit.user_id(user), changes_requested=link)
+        identity.user, identity.is_operator_by_group = user, False
 
     profile = {"email": person.verified_email, "first_name": person.name[:150]}
     users.update_user(PROVIDER, user, **{name: value for name, value in profile.items() if value})
-    in_operator_group = not person.groups.isdisjoint(settings.OIDC_OPERATOR_GROUPS)
-    if not user.is_superuser or (identity.user and identity.is_operator_by_group):
-        users.set_operator_by_group(PROVIDER, user, in_operator_group)
-        identity.is_operator_by_group = in_operator_group
-    else:
-        identity.is_operator_by_group = False
-    identity.user, identity.groups = user, sorted(person.groups)
-    identity.save()
-    members.follow_groups(PROVIDER, user, person.groups)
+    _follow_groups(identity, user, person.groups)
     if invitation:
         invitations.accept(invitation, user)
     return user
+
+
+@transaction.atomic
+def _withdraw_rights(person: Person) -> None:
+    """Someone who is turned away may still have an older session or a password, so what groups gave them ends now."""
+    identity = Identity.objects.select_for_update().filter(issuer=person.issuer, subject=person.subject).first()
+    if identity and identity.user:
+        _follow_groups(identity, identity.user, frozenset())
+
+
+def _follow_groups(identity: Identity, user: User, groups: frozenset[str]) -> None:
+    """An operator who was made one by hand stays one, whatever the groups."""
+    if identity.is_operator_by_group or not user.is_superuser:
+        identity.is_operator_by_group = not groups.isdisjoint(settings.OIDC_OPERATOR_GROUPS)
+        users.set_operator_by_group(PROVIDER, user, identity.is_operator_by_group)
+    identity.groups = sorted(groups)
+    identity.save()
+    members.follow_groups(PROVIDER, user, groups)
 
 
 def _account_with_email(person: Person) -> User | None:

@@ -12,7 +12,7 @@ from django.db.models import QuerySet
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.tenants import audit
 from tokenloft_apps.tenants.audit import Actor
-from tokenloft_apps.tenants.models import ApiKey, Membership, Project
+from tokenloft_apps.tenants.models import ApiKey, Invitation, Membership, Project
 
 
 @transaction.atomic
@@ -42,6 +42,14 @@ def remove_member(actor: Actor, project: Project, user: User) -> None:
     """The user loses the project's pages at once. The keys that they made belong to the project, and keep working."""
     if Membership.objects.filter(project=project, user=user).delete()[0]:
         audit.record(actor, "user.deleted", audit.user_id(user), project=project)
+        for invitation in open_invitations_of(user):
+            invitation.projects = [each for each in invitation.projects if each["id"] != project.id]
+            invitation.save(update_fields=["projects"])
+
+
+def open_invitations_of(user: User) -> QuerySet[Invitation]:
+    """Those sent before the user got an account in another way. Each could give back a right that was taken away."""
+    return Invitation.objects.filter(email__iexact=user.email, accepted_at=None, deleted_at=None)
 
 
 def keys_issued_by(user: User) -> QuerySet[ApiKey]:

@@ -6,13 +6,14 @@ from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
 from django.db import IntegrityError, transaction
 from django.db.models import QuerySet
+from django.utils import timezone
 
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.tenants import audit, members
 from tokenloft_apps.tenants.audit import Actor
 from tokenloft_apps.tenants.authentication import caller_of
 from tokenloft_apps.tenants.caller import Caller
-from tokenloft_apps.tenants.models import ApiKey, Project
+from tokenloft_apps.tenants.models import ApiKey, Invitation, Project
 
 
 def projects_of(user: Any) -> QuerySet[Project]:
@@ -54,6 +55,10 @@ def update_user(actor: Actor, user: User, password: str | None = None, **changes
         _require_another_operator(user)
     if "is_superuser" in changes:  # from now on it is someone's decision, and no longer a group's
         user.identities.update(is_operator_by_group=False)
+    if changes.get("is_superuser") is False:
+        members.open_invitations_of(user).update(role=Invitation.Role.READER)
+    if changes.get("is_active") is False:
+        members.open_invitations_of(user).update(deleted_at=timezone.now())
     if "username" in changes:
         ApiKey.objects.filter(issued_by=audit.user_id(user)).update(issued_by=f"user:{changes['username']}")
     if password:
@@ -77,6 +82,7 @@ def delete_user(actor: Actor, user: User) -> None:
     """The keys that they made keep working. Their identities are kept, so that signing in makes no new account."""
     _require_another_operator(user)
     audit.record(actor, "user.deleted", audit.user_id(user))
+    members.open_invitations_of(user).update(deleted_at=timezone.now())
     user.delete()
 
 

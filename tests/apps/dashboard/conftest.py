@@ -1,3 +1,5 @@
+from datetime import UTC, datetime
+
 import pytest
 from django.contrib.auth.models import User
 from django.test import Client
@@ -5,7 +7,8 @@ from django.utils import timezone
 
 from tokenloft_apps.adapters.models import Adapter, AdapterVersion
 from tokenloft_apps.tenants import services, users
-from tokenloft_apps.usage.models import Entry
+from tokenloft_apps.usage.models import REFUSAL_DIMENSIONS, Alert, Entry, Refusal, RefusalRollup
+from tokenloft_apps.usage.periods import WIDTHS, floor_to
 
 
 @pytest.fixture
@@ -39,6 +42,23 @@ def member(log_in, actor, project):
 def bill(key, **fields):
     usual = {"started_at": timezone.now(), "kind": "completions", "model": "m", "outcome": "completed"}
     return Entry.objects.create(project_id=key.project_id, key_id=key.id, **usual | {"request_id": "req_1"} | fields)
+
+
+def refuse(key, **fields):
+    usual = {"started_at": timezone.now(), "request_id": "req_refused", "status": 429, "code": "rate_limit_exceeded"}
+    refusal = Refusal.objects.create(project_id=key.project_id, key_id=key.id, **usual | fields)
+    for width in WIDTHS:
+        bucket = datetime.fromtimestamp(floor_to(int(refusal.started_at.timestamp()), width), UTC)
+        same = {name: getattr(refusal, name) for name in REFUSAL_DIMENSIONS}
+        row, _ = RefusalRollup.objects.get_or_create(seconds=width, started_at=bucket, **same, defaults={"requests": 0})
+        row.requests += 1
+        row.save()
+    return refusal
+
+
+def raise_alert(key, text):
+    facts = {"budget": "tokens_per_day", "period": "2025-03-01", "percent": 80, "limit": 10, "used": 8}
+    return Alert.objects.create(project_id=key.project_id, key_id=key.id, text=text, **facts)
 
 
 def store_adapter(project, name):

@@ -60,8 +60,8 @@ async def test_figures_flow_without_the_channel_layer_until_the_login_ends(opera
     async with asyncio.timeout(30):
         while "room" not in (fragments := json.loads((await socket.receive_output(30))["text"])).get("model:m", ""):
             pass
+        assert "second:8000" in fragments["engines"]
         for html in fragments.values():
-            assert "second:8000" in html
             assert "&lt;b&gt;No" in html
 
         await database.write(lambda: User.objects.update(is_active=False))

@@ -6,7 +6,7 @@ import pytest
 from django.contrib import admin
 from django.contrib.admin.utils import quote
 
-from tests.apps.dashboard.conftest import bill, store_adapter
+from tests.apps.dashboard.conftest import bill, raise_alert, refuse, store_adapter
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.registry.models import ServedModel
 from tokenloft_apps.tenants import invitations, services, users
@@ -32,7 +32,9 @@ def foreign(actor, issue, log_in, project):
         key,
         neighbour,
         issue(None, name="foreign-admin-key").key,
-        bill(key, model="foreign-model", request_id="req_foreign", prompt_tokens=7000),
+        bill(key, model="foreign-model", request_id="req_1b", prompt_tokens=7000),
+        refuse(key, model="foreign-model", code="foreign_cause"),
+        raise_alert(key, "A foreign budget is nearly spent."),
         store_adapter(other, "foreign-adapter"),
         store_adapter(None, "foreign-shared"),
         ServedModel.objects.create(name="foreign-model"),
@@ -48,7 +50,8 @@ def text_of(page):
 def test_no_list_filter_count_or_autocomplete_tells_of_another_project(member, operator, foreign):
     other, key, *_ = foreign
     lists = [page.url("changelist") for page in admin.site._registry.values()] + ["/admin/usage/entry/export/"]
-    urls = [*lists, "/admin/playground/", *(f"/admin/?by={by}" for by in ("project_id", "key_id", "model"))]
+    urls = [*lists, "/admin/playground/", *(f"/admin/?by={by}" for by in ("project_id", "key_id", "model", "user"))]
+    urls += ["/admin/billing/", "/admin/billing/export/", *(f"/admin/request/?id=req_{n}" for n in ("1b", "refused"))]
     urls += [AUTOCOMPLETE.format(*field) for field in [("apikey", "project"), ("project", "members")]]
     urls += [f"{KEYS}add/", "/admin/adapters/adapter/add/"]
     silent = [url for url in urls if "foreign" not in text_of(operator.get(url))]
@@ -56,6 +59,8 @@ def test_no_list_filter_count_or_autocomplete_tells_of_another_project(member, o
 
     urls += [f"{url}?{query}" for url in lists for query in ("q=oreig", f"project_id={other.id}", f"key_id={key.id}")]
     urls += [f"/admin/?project={other.id}", f"/admin/playground/?project={other.id}"]
+    urls += [f"/admin/billing/{ending}?project={other.id}" for ending in ("", "export/")]
+    urls += ["/admin/usage/entry/?q=req_1b", "/admin/usage/entry/?q=req_refused"]
     for url in urls:
         page = member.get(url, follow=True)
         assert page.status_code < 500

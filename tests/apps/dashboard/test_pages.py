@@ -5,7 +5,7 @@ import re
 import pytest
 from django.contrib.auth.models import User
 
-from tests.apps.dashboard.conftest import bill, store_adapter
+from tests.apps.dashboard.conftest import bill, raise_alert, refuse, store_adapter
 from tests.apps.usage.pretend import charge
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.registry.models import ServedModel
@@ -66,6 +66,13 @@ def test_a_project_and_its_key_from_start_to_end(operator, log_in):
     ]
 
 
+def test_an_id_that_looks_like_an_escape_finds_its_page(operator, actor):
+    services.create_project(actor, id="proj_22ab", name="quoted")
+    for spelling in "proj_22ab", "proj_5F22ab":
+        assert "quoted" in operator.get(f"{PROJECTS}{spelling}/change/").text
+        assert "quoted" in operator.get(f"{PROJECTS}{spelling}/archive/").text
+
+
 def test_an_admin_key_is_made_only_on_purpose(operator):
     assert "required" in operator.post(f"{KEYS}add/", {"name": "k", "scopes": ["usage"]}).text
     assert not ApiKey.objects.exists()
@@ -88,6 +95,21 @@ def test_each_limit_has_a_bar(operator, issue, project, actor):
     }
 
 
+def test_a_spend_limit_warns_while_a_model_has_no_price(operator, project):
+    def save(url, **fields):
+        return "These have none: free." in operator.post(url, fields, follow=True).text
+
+    ServedModel.objects.create(name="priced", output_price=1)
+    free, page = ServedModel.objects.create(name="free"), f"{PROJECTS}{project.id}/change/"
+    fields = {"name": "team", "weight": 1, "model_mode": "deny_list"}
+    assert not save(page, **fields, tokens_per_day=5)
+    assert save(f"{KEYS}add/", name="k", project=project.id, scopes="usage", spend_limit_cents="1")
+    assert save(page, **fields, spend_limit_cents="0")
+    assert "These have none" in operator.get(page).text
+    free.delete()
+    assert "These have none" not in operator.get(page).text
+
+
 def test_a_model_is_added_changed_and_ended(operator):
     fields = {"source": "org/a_2F", "aliases": "x, y", "chat_template": "{{ a }}\r\nb", "input_price": "0.15"}
     operator.post(f"{MODELS}add/", fields)
@@ -102,7 +124,7 @@ def test_a_model_is_added_changed_and_ended(operator):
     for command in "reload", "unload", "load":
         operator.post(f"{url}/{command}/")
         model.refresh_from_db()
-        states.append((model.enabled, model.revision))
+        states.append((model.enabled, model.reloads))
     assert (states, model.prices) == ([(True, 1), (False, 1), (True, 2)], Prices(10**6, 10**6, 2))
 
     refused = operator.post(f"{MODELS}add/", {"source": "kept/input", "name": "x"})
@@ -141,16 +163,18 @@ def test_every_page_keeps_text_as_text_and_secrets_out(operator, actor):
     project = services.create_project(actor, name=SCRIPT, tokens_per_day=0)
     key, value = services.create_key(actor, project, name=SCRIPT)
     users.playground_caller(operator.user, project.id)
-    bill(key, model=SCRIPT, adapter=SCRIPT, request_id=SCRIPT)
+    bill(key, model=SCRIPT, adapter=SCRIPT, request_id=SCRIPT, end_user=SCRIPT, first_token_ms=1, duration_ms=2)
+    refuse(key, model=SCRIPT, end_user=SCRIPT, param=SCRIPT, code=SCRIPT)
+    raise_alert(key, SCRIPT)
     store_adapter(project, "tuned")
     ServedModel.objects.create(name=SCRIPT, source=SCRIPT, aliases=[SCRIPT], chat_template=f"</textarea>{SCRIPT}")
 
-    seen, waiting = set(), {"/admin/", "/admin/?by=model", "/admin/?by=key_id"}
+    seen, waiting = set(), {"/admin/", "/admin/?by=model", "/admin/?by=key_id", "/admin/?by=user"}
     while waiting:
         seen.add(url := waiting.pop())
         page = operator.get(url, follow=True)
         assert page.status_code == 200, url
-        if not page.streaming:
+        if "csv" not in page["content-type"]:
             assert not any(text in page.text for text in (SCRIPT, value, key.digest)), url
             assert not re.search(r'(src|href)="(https?:)?//', page.text), url
             waiting |= set(re.findall(r'href="(/admin/[^"?]*)', page.text)) - seen

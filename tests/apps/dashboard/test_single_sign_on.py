@@ -108,6 +108,28 @@ def test_an_invitations_link_needs_no_address(sign_in, actor, project):
     assert projects_of(sign_in("1", lambda browser: browser.post(url, {"single_sign_on": "yes"}))) == {"team"}
 
 
+def test_someone_who_is_turned_away_loses_what_groups_gave(sign_in, settings, actor):
+    settings.OIDC_ALLOWED_GROUPS = ["staff"]
+    services.create_project(actor, name="search", groups=["search"])
+    earlier = sign_in("1", groups=["platform", "search"])
+    assert "none of the groups" in sign_in("1", groups=["search"]).page.text
+    assert (projects_of(earlier), User.objects.get().is_superuser) == (set(), False)
+
+
+def test_an_old_invitation_gives_back_nothing_that_was_taken_away(sign_in, actor, project, operator):
+    def invite_and_add(email):
+        invitations.invite(actor, email, "owner", {project.id: "member"}, "/")
+        user = users.create_user(actor, None, username=email, email=email, is_superuser=True)
+        users.set_membership(actor, project, user, True)
+        return user
+
+    users.update_user(actor, ada := invite_and_add(ADA["email"]), is_superuser=False)
+    users.set_membership(actor, project, ada, False)
+    assert projects_of(sign_in("1", **ADA)) == set()
+    users.delete_user(actor, invite_and_add("bea@example.com"))
+    assert not invitations.pending().exists()
+
+
 def test_allowed_groups_and_a_nested_claim(sign_in, settings):
     settings.OIDC_ALLOWED_GROUPS, settings.OIDC_GROUPS_CLAIM = ["staff"], "realm_access.roles"
     assert "none of the groups" in sign_in("1", groups=["staff"]).page.text

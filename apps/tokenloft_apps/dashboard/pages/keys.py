@@ -189,7 +189,7 @@ class KeyAdmin(ProjectAdminBase):
         field = forms.ModelChoiceField(projects, initial=only, empty_label="", widget=widgets.UnfoldAdminSelectWidget)
         return label_projects(field, request)
 
-    def save_model(self, request: HttpRequest, obj: ApiKey, form: forms.BaseForm, change: bool) -> None:
+    def save_model(self, request: HttpRequest, obj: ApiKey, form: KeyForm, change: bool) -> None:
         if not change:
             fields = {name: value for name, value in form.cleaned_data.items() if value is not None}
             del fields["no_models"]
@@ -199,6 +199,7 @@ class KeyAdmin(ProjectAdminBase):
                 changes["allowed_models"] = form.cleaned_data["allowed_models"]
             # `obj` holds the form's values already, and the service must judge what is stored.
             services.update_key(actor_of(request), ApiKey.objects.get(id=obj.id), **changes)
+        form.warn_of_unpriced_models()
 
     def response_add(self, request: HttpRequest, obj: ApiKey, post_url_continue: str | None = None) -> HttpResponse:
         return _reveal(request, request.META.pop("issued_key"))
@@ -222,6 +223,7 @@ class KeyAdmin(ProjectAdminBase):
             "usage": f"key_id={row.id}",
             "status": self.status(row),
             "issuer": self.issuer(row),
+            "warnings": [gauges.spend_warning(row, row.project)],
         }
         return render_to_string("dashboard/key_panel.html", context | {"key": row})
 

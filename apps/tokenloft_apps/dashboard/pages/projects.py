@@ -99,7 +99,7 @@ class ProjectAdmin(ProjectAdminBase):
         rows: QuerySet[Project] = super().get_queryset(request).annotate(key_count=unrevoked)
         return rows.prefetch_related("members")
 
-    def save_model(self, request: HttpRequest, obj: Project, form: forms.BaseForm, change: bool) -> None:
+    def save_model(self, request: HttpRequest, obj: Project, form: ProjectForm, change: bool) -> None:
         actor, changes = actor_of(request), changes_in(form)
         changes.pop("members", None)
         if not change:
@@ -111,6 +111,7 @@ class ProjectAdmin(ProjectAdminBase):
             users.set_membership(actor, obj, user, True)
         for user in removed:
             members.remove(request, obj, user)
+        form.warn_of_unpriced_models()
 
     def panel(self, request: HttpRequest, row: Project) -> str:
         unknown = sorted(set(row.model_ids) - model_names.known_to(row)) if is_operator(request) else []
@@ -119,7 +120,10 @@ class ProjectAdmin(ProjectAdminBase):
             "usage": f"project_id={row.id}",
             "project": row,
             "memberships": row.memberships.select_related("user").order_by("user__username"),
-            "warnings": [f"Its list of models names “{name}”, which is no model or adapter." for name in unknown],
+            "warnings": [
+                gauges.spend_warning(row),
+                *(f"Its list of models names “{name}”, which is no model or adapter." for name in unknown),
+            ],
         }
         return render_to_string("dashboard/project_panel.html", context)
 

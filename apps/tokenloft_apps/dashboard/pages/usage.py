@@ -1,27 +1,30 @@
-"""The ledger. No page counts its rows or sorts them by anything but time, so its size hardly matters."""
+"""The ledger and the refusals. No page counts the ledger or sorts it by anything but time, so it may grow freely."""
 
+from collections.abc import Callable
 from typing import Any, get_args
+from urllib.parse import urlencode
 
 from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
-from django.core.exceptions import BadRequest
-from django.db.models import OuterRef, QuerySet, Subquery
-from django.http import HttpRequest, StreamingHttpResponse
-from django.urls import URLPattern
+from django.contrib.admin.utils import unquote
+from django.core.exceptions import BadRequest, PermissionDenied
+from django.db.models import OuterRef, Q, QuerySet, Subquery
+from django.http import HttpRequest, HttpResponse, StreamingHttpResponse
+from django.shortcuts import redirect
+from django.urls import URLPattern, reverse
 from unfold.paginator import InfinitePaginator
 
-from tokenloft_apps.dashboard import cells
-from tokenloft_apps.dashboard.base import ProjectAdminBase, ReadOnly
-from tokenloft_apps.dashboard.filters import Choices, ColumnFilter, ProjectFilter, day_filters
+from tokenloft_apps.dashboard import cells, explanation
+from tokenloft_apps.dashboard.base import ProjectAdminBase, ReadOnly, visible_rows
+from tokenloft_apps.dashboard.filters import Choices, ColumnFilter, ProjectFilter, TextFilter, day_filters
 from tokenloft_apps.dashboard.labels import key_labels
 from tokenloft_apps.tenants.models import ApiKey
-from tokenloft_apps.tenants.users import projects_of
-from tokenloft_apps.usage import export
+from tokenloft_apps.usage import export, lookup, refusals
 from tokenloft_apps.usage.ledger import Outcome
-from tokenloft_apps.usage.models import IS_CLOSED, Entry, Rollup
-from tokenloft_apps.usage.rollups import DAY
+from tokenloft_apps.usage.models import IS_CLOSED, Entry, Refusal, RefusalRollup, Rollup
+from tokenloft_apps.usage.periods import DAY
 
-_TONES: dict[str, cells.Tone] = {"": "busy", "completed": "good", "cancelled": "idle"}
+_SHARED_FILTERS = ("project_id", "key_id", "model", "user", "from", "to")  # which a change of tab keeps
 
 
 class KeyFilter(ColumnFilter):
@@ -36,10 +39,10 @@ class ModelFilter(ColumnFilter):
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> Choices:
         """From the sums by day, and the few entries that are not yet in them. DISTINCT would read all entries."""
-        own, columns = set(projects_of(request.user).values_list("id", flat=True)), ("project_id", self.parameter_name)
-        summed = Rollup.objects.filter(seconds=DAY).values_list(*columns).distinct()
-        latest = Entry.objects.filter(rolled_up=False).order_by("-started_at").values_list(*columns)[:1000]
-        return sorted({(name, name) for project_id, name in (*summed, *latest) if name and project_id in own})
+        visible, column = visible_rows(request), self.parameter_name
+        summed = Rollup.objects.filter(visible, seconds=DAY).values_list(column, flat=True).distinct()
+        latest = Entry.objects.filter(visible, rolled_up=False).order_by("-started_at").values_list(column, flat=True)
+        return sorted({(name, name) for name in (*summed, *latest[:1000]) if name})
 
 
 class AdapterFilter(ModelFilter):
@@ -53,29 +56,100 @@ class OutcomeFilter(ColumnFilter):
     title, parameter_name = "outcome", "outcome"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> Choices:
-        return [(outcome, outcome) for outcome in get_args(Outcome)]
+        return [*((outcome, outcome) for outcome in get_args(Outcome)), ("cut", explanation.CUT)]
+
+    def matching(self, queryset: QuerySet[Any], value: str) -> QuerySet[Any]:
+        return queryset.filter(
+            Q(outcome="completed", code=explanation.CUT_CODE) if value == "cut" else Q(outcome=value)
+        )
 
 
-@admin.register(Entry)
-class UsageAdmin(ReadOnly, ProjectAdminBase):
-    list_display = ["time", "who", "what", "result", "tokens_in", "tokens_out", "price", "latency"]
-    list_filter = [ProjectFilter, KeyFilter, ModelFilter, AdapterFilter, OutcomeFilter, *day_filters("started_at")]
-    search_fields = ["request_id__exact"]
-    search_help_text = "Request id"
+class CauseFilter(ColumnFilter):
+    title, parameter_name = "cause", "code"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Choices:
+        days = RefusalRollup.objects.filter(visible_rows(request), seconds=DAY)
+        return list(days.order_by("code").values_list("code", "code").distinct())
+
+
+class EndUserFilter(TextFilter):
+    title, parameter_name = "end user", "user"
+
+    def matching(self, queryset: QuerySet[Any], value: str) -> QuerySet[Any]:
+        return queryset.filter(end_user__in={value, value.strip()})
+
+
+class RecordAdmin(ReadOnly, ProjectAdminBase):
+    """What the two tabs of Usage share."""
+
+    search_fields = ["request_id"]  # the columns that hold an id, each with an index
+    search_help_text = "Request id or reply id"
     ordering = ["-started_at", "-id"]
     sortable_by: list[str] = []
     paginator = InfinitePaginator
     show_full_result_count = False
-    view_fields = ["request_id", "time", "kind", *list_display[1:]]
-    when_empty = "Every request gets a line here: who sent it, its tokens and its cost, but none of its text."
+    explain: Callable[[Any], lookup.Explanation]
 
-    def get_queryset(self, request: HttpRequest) -> QuerySet[Entry]:
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
         key = Subquery(ApiKey.objects.filter(id=OuterRef("key_id")).values("name"))
-        rows: QuerySet[Entry] = super().get_queryset(request).annotate(key_name=key)
-        return rows
+        return super().get_queryset(request).annotate(key_name=key)
 
     def get_search_results(self, request: HttpRequest, queryset: QuerySet[Any], search_term: str) -> tuple[Any, bool]:
-        return queryset.filter(request_id=search_term.strip()) if search_term.strip() else queryset, False
+        matches = ((column, search_term.strip()) for column in self.search_fields)
+        return queryset.filter(Q(*matches, _connector=Q.OR)) if search_term.strip() else queryset, False
+
+    def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> Any:
+        """An id leads straight to its request, whatever the tab and the filters."""
+        if (identifier := request.GET.get("q", "").strip()) and lookup.explain(identifier, visible_rows(request)):
+            return redirect(f"{reverse('admin:request')}?{urlencode({'id': identifier})}")
+        return super().changelist_view(request, extra_context)
+
+    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **options: Any) -> HttpResponse:
+        row = self.get_object(request, unquote(object_id))
+        if request.method == "POST":
+            raise PermissionDenied
+        return explanation.show(request, self.explain(row), row.request_id)
+
+    def tabs(self, request: HttpRequest) -> dict[str, str]:
+        query = urlencode({name: request.GET[name] for name in _SHARED_FILTERS if request.GET.get(name)})
+        lists = {"Admitted": "admin:usage_entry_changelist", "Refused": "admin:usage_refusal_changelist"}
+        return {label: reverse(name) + (query and f"?{query}") for label, name in lists.items()}
+
+    @admin.display(description="Time (UTC)")
+    def time(self, row: Entry | Refusal) -> str:
+        return cells.when(row.started_at, "%Y-%m-%d %H:%M:%S")
+
+    @admin.display(description="Key")
+    def who(self, row: Any) -> str:
+        user = [f"for {row.end_user}"] if row.end_user else []
+        return cells.two_lines(row.key_name or row.key_id, row.project_label or row.project_id, *user)
+
+
+@admin.register(Refusal)
+class RefusalAdmin(RecordAdmin):
+    list_display = ["time", "who", "model", "status", "cause"]
+    list_filter = [ProjectFilter, KeyFilter, ModelFilter, CauseFilter, EndUserFilter, *day_filters("started_at")]
+    explain = staticmethod(lookup.of_refusal)
+    when_empty = "A request that is refused, as by a limit, gets a line here if its key is known. It is never billed."
+    list_note = (
+        f"Each project's latest {refusals.KEPT_FOR_EACH_PROJECT:,} are kept, and only some of a flood. "
+        "The overview counts them all."
+    )
+
+    def cause(self, refusal: Refusal) -> str:
+        return cells.two_lines(refusal.code, explanation.limit_in_words(refusal.limit) or refusal.param)
+
+
+@admin.register(Entry)
+class UsageAdmin(RecordAdmin):
+    list_display = ["time", "who", "what", "result", "tokens_in", "tokens_out", "price", "latency"]
+    list_filter = [
+        *(ProjectFilter, KeyFilter, ModelFilter, AdapterFilter, OutcomeFilter, EndUserFilter),
+        *day_filters("started_at"),
+    ]
+    search_fields = ["request_id", "reply_id"]
+    explain = staticmethod(lookup.of_entry)
+    when_empty = "Every request gets a line here: who sent it, its tokens and its cost, but none of its text."
 
     def get_urls(self) -> list[URLPattern]:
         return [self.route("export/", self._export, "export"), *super().get_urls()]
@@ -83,21 +157,13 @@ class UsageAdmin(ReadOnly, ProjectAdminBase):
     def list_links(self, request: HttpRequest) -> dict[str, str]:
         return {"Export CSV": f"{self.url('export')}?{request.GET.urlencode()}"}
 
-    @admin.display(description="Time (UTC)")
-    def time(self, entry: Entry) -> str:
-        return cells.when(entry.started_at, "%Y-%m-%d %H:%M:%S")
-
-    @admin.display(description="Key")
-    def who(self, entry: Any) -> str:
-        return cells.two_lines(entry.key_name or entry.key_id, entry.project_label or entry.project_id)
-
     @admin.display(description="Model")
     def what(self, entry: Entry) -> str:
         return cells.two_lines(entry.adapter or entry.model, f"on {entry.model}" if entry.adapter else "")
 
     @admin.display(description="Outcome")
     def result(self, entry: Entry) -> str:
-        return cells.badge(entry.outcome or "running", _TONES.get(entry.outcome, "bad"))
+        return explanation.outcome_badge(entry.outcome, entry.code)
 
     def tokens_in(self, entry: Entry) -> str:
         cached = f"{entry.cached_tokens:,} cached" if entry.cached_tokens else ""

@@ -1,6 +1,7 @@
 // Draws the overview's charts with the Chart.js that Unfold ships.
 
 const COLOURS = ["#14a3a6", "#f59e0b", "#6366f1", "#ec4899", "#84cc16", "#94a3b8"];
+const QUANTILE_COLOURS = ["#0ea5e9", "#a855f7"]; // the median and p95, as .quantiles in dashboard.css shows them
 const INK = "#8892a0"; // readable on both themes
 const DAY = 86400;
 
@@ -14,12 +15,13 @@ const MEASURES = {
   tokens: { type: "bar", tick: count, exact: number() },
   requests: { type: "bar", tick: count, exact: number() },
   errors: { type: "bar", tick: count, exact: number() },
+  refused: { type: "bar", tick: count, exact: number() },
   cost: { type: "bar", tick: dollars, exact: dollars },
   first_token: { type: "line", tick: time, exact: time },
   duration: { type: "line", tick: time, exact: time },
 };
 
-function draw(canvas, { buckets, width, series }) {
+function draw(canvas, { buckets, width, series, latency }) {
   const measure = canvas.dataset.measure;
   const { type, tick, exact } = MEASURES[measure];
   const stacked = type === "bar";
@@ -27,11 +29,12 @@ function draw(canvas, { buckets, width, series }) {
   const clock = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
   const spell = (second, parts) => new Date(second * 1000).toLocaleString("en", { timeZone: "UTC", ...parts });
   const axisParts = width === DAY ? day : buckets.length * width > DAY ? { ...day, ...clock } : clock;
-  const datasets = series.map((each, index) => ({
+  const colours = stacked ? COLOURS : QUANTILE_COLOURS;
+  const datasets = (stacked ? series : latency).map((each, index) => ({
     label: each.name,
     data: each[measure],
-    backgroundColor: COLOURS[index],
-    borderColor: COLOURS[index],
+    backgroundColor: colours[index],
+    borderColor: colours[index],
     borderWidth: stacked ? 0 : 1.5,
     pointRadius: 1.5,
     maxBarThickness: 40,

@@ -1,5 +1,7 @@
 // Sends each message to one or two models, each with its own history, and shows the replies as they stream in.
 
+import { Attachments, thumbnail } from "./attachments.js";
+
 function add(parent, tag, className, textContent = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent }));
 }
@@ -55,7 +57,7 @@ class Pane {
   }
 
   // Returns whether any of a reply came.
-  async ask({ url, payer, number, content, system, sampling, signal }) {
+  async ask({ url, payer, number, text, images, system, sampling, signal }) {
     const { history, asked, turns } = this;
     const model = this.model.value;
     if (number > this.lastNumber + 1) add(turns, "p", "mark", "This pane was not given the messages before this one.");
@@ -64,10 +66,12 @@ class Pane {
       this.isUneven = true;
     }
     this.lastNumber = number;
-    const question = { role: "user", content };
+    const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+    const question = { role: "user", content: images.length ? [...parts, ...(text ? [{ type: "text", text }] : [])] : text };
     const messages = [...(system ? [{ role: "system", content: system }] : []), ...history, question];
     const body = { model, messages, ...sampling, stream: true, stream_options: { include_usage: true } };
-    const bubble = add(turns, "p", "user", content);
+    const bubble = add(turns, "p", "user", text);
+    if (images.length) add(bubble, "span", "thumbnails").append(...images.map(thumbnail));
     const turn = add(turns, "div", "assistant");
     const [reasoning, reply, footer] = [add(turn, "p", "reasoning"), add(turn, "p", "reply"), add(turn, "small", "", "…")];
     turns.scrollTop = turns.scrollHeight;
@@ -75,8 +79,11 @@ class Pane {
     const started = performance.now();
     const notes = [model];
     let isWhole = true;
+    let requestId = null;
     try {
-      for await (const { choices, usage } of chunksOf(await fetch(url, { method: "POST", body: JSON.stringify(body), signal }))) {
+      const response = await fetch(url, { method: "POST", body: JSON.stringify(body), signal });
+      requestId = response.headers.get("x-request-id");
+      for await (const { choices, usage } of chunksOf(response)) {
         const isAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
         const { delta = {}, finish_reason, stop_reason } = choices[0] ?? {};
         reasoning.append(delta.reasoning_content ?? "");
@@ -91,6 +98,11 @@ class Pane {
       else footer.before(add(turn, "p", "failure", error.message));
     }
     footer.textContent = notes.join(" · ");
+    if (requestId) {
+      footer.append(" · ");
+      const href = `${composer.dataset.requestUrl}?${new URLSearchParams({ id: requestId })}`;
+      Object.assign(add(footer, "a", "link", "details"), { href, target: "_blank" });
+    }
     if (history !== this.history) return true; // a new chat has begun
     if (reply.textContent) {
       history.push(question, { role: "assistant", content: reply.textContent });
@@ -100,7 +112,7 @@ class Pane {
       if (!isWhole) add(turn, "p", "mark", "This reply stays in the history as it is, unfinished.");
     } else {
       bubble.classList.add("dropped");
-      add(turn, "p", "mark", "No reply came, so this message is left out of this pane's history.");
+      add(turn, "p", "mark", `${reasoning.textContent ? "Only reasoning" : "No reply"} came, so this message is left out of this pane's history.`);
     }
     turns.scrollTop = turns.scrollHeight;
     return Boolean(reply.textContent);
@@ -112,6 +124,7 @@ if (composer) {
   const panes = [...document.querySelectorAll(".pane")].map((element, side) => new Pane(element, side ? "Compare with…" : "Choose a model…"));
   const { project, message, system, temperature, max_tokens, send, stop, clear } = composer.elements;
   const [obstacle, historiesDiffer] = ["obstacle", "histories-differ"].map((id) => document.getElementById(id));
+  const attachments = new Attachments(composer, () => (message.required = !attachments.images.length));
   let running = null;
   let questions = 0;
 
@@ -145,20 +158,25 @@ if (composer) {
       url: `${composer.dataset.url}${project.value}/chat`,
       payer: project.selectedOptions[0].text,
       number: ++questions,
-      content: text,
+      text,
       system: system.value,
       sampling: { temperature: temperature.valueAsNumber, max_tokens: max_tokens.valueAsNumber || null },
       signal: running.signal,
     };
-    const answered = await Promise.all(panes.filter((pane) => pane.model.value).map((pane) => pane.ask(request)));
-    if (!answered.includes(true)) message.value ||= text;
+    await attachments.reading;
+    const images = attachments.take();
+    const answered = await Promise.all(panes.filter((pane) => pane.model.value).map((pane) => pane.ask({ ...request, images })));
+    if (!answered.includes(true)) {
+      message.value ||= text;
+      attachments.show([...images, ...attachments.images]);
+    }
     running = null;
     showState();
   };
   message.onkeydown = (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
-    if (!running && message.value) composer.requestSubmit();
+    if (!running && (message.value || attachments.images.length)) composer.requestSubmit();
   };
   // A reply can end between the two clicks of a double click, and the second would then send the message again.
   send.onclick = ({ detail }) => detail < 2;

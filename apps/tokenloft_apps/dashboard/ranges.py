@@ -1,0 +1,108 @@
+"""The controls that choose a range of time and a project, for the pages that sum the ledger."""
+
+from datetime import UTC, date, datetime, time, timedelta
+from typing import Any, NamedTuple
+from urllib.parse import urlencode
+
+from django import forms
+from django.db.models import Q
+from django.http import HttpRequest
+from django.utils import timezone
+
+from tokenloft_apps.dashboard.base import visible_rows
+from tokenloft_apps.dashboard.labels import project_labels
+from tokenloft_apps.usage.periods import DAY, HOUR, MINUTE, ceil_to
+
+LONGEST_DAYS = 731
+CHOSEN_DAYS = "days"
+MONTHS = {"month": "This month", "last_month": "Last month"}
+RECENT = {
+    "1h": "Last hour",
+    "24h": "Last 24 hours",
+    "7d": "Last 7 days",
+    "30d": "Last 30 days",
+    "90d": "Last 90 days",
+}
+_SECONDS_IN = {"h": HOUR, "d": DAY}
+
+
+class Span(NamedTuple):
+    """In Unix seconds, with `end` excluded. `width` is that of a chart's buckets."""
+
+    start: int
+    end: int
+    width: int
+
+    @classmethod
+    def of_days(cls, first: date, last: date) -> "Span":
+        start, end = (int(datetime.combine(day, time(), UTC).timestamp()) for day in (first, last + timedelta(1)))
+        return cls(start, end, _width_for(end - start))
+
+    @property
+    def days(self) -> tuple[date, date]:
+        """The first and the last."""
+        return datetime.fromtimestamp(self.start, UTC).date(), datetime.fromtimestamp(self.end - 1, UTC).date()
+
+    def as_filters(self) -> dict[str, str]:
+        """The same range, as `filters.day_filters` read it."""
+        if self.start % DAY == self.end % DAY == 0:
+            first, last = (day.isoformat() for day in self.days)
+        else:
+            first, last = (f"{datetime.fromtimestamp(second, UTC):%Y-%m-%dT%H:%M}" for second in (self.start, self.end))
+        return {"from": first, "to": last}
+
+
+class RangeForm(forms.Form):
+    """Bound to the page's query. A subclass says which ranges it offers, and what an absent parameter means."""
+
+    ranges: dict[str, str]
+    defaults: dict[str, str]
+
+    range = forms.ChoiceField()
+    first = forms.DateField(label="From", input_formats=["%Y-%m-%d"], widget=forms.DateInput({"type": "date"}))
+    last = forms.DateField(label="To", input_formats=["%Y-%m-%d"], widget=forms.DateInput({"type": "date"}))
+    project = forms.ChoiceField(required=False, error_messages={"invalid_choice": "You are in no such project."})
+
+    def __init__(self, request: HttpRequest, **defaults: str) -> None:
+        today = timezone.now().date()
+        super().__init__({"first": today.replace(day=1), "last": today} | self.defaults | defaults | request.GET.dict())
+        self.request = request
+        fields: dict[str, Any] = self.fields
+        fields["range"].choices = [*self.ranges.items(), (CHOSEN_DAYS, "Chosen days")]
+        fields["project"].choices = [("", "All projects"), *project_labels(request).items()]
+        if self.data["range"] != CHOSEN_DAYS:
+            del fields["first"], fields["last"]
+        for name, field in fields.items():
+            field.widget.attrs |= {"class": "control", "aria-label": self[name].label}
+
+    def clean(self) -> None:
+        first, last = self.cleaned_data.get("first"), self.cleaned_data.get("last")
+        if first and last and not (0 <= (last - first).days < LONGEST_DAYS and 1970 <= first.year < 9000):
+            raise forms.ValidationError("Choose a first day and a last one, at most two years later.")
+
+    def span(self) -> Span:
+        """Whole buckets. The last may be the present one, and a month's reach to its end."""
+        chosen, now = self.cleaned_data["range"], timezone.now()
+        if chosen == CHOSEN_DAYS:
+            return Span.of_days(self.cleaned_data["first"], self.cleaned_data["last"])
+        if chosen in MONTHS:
+            first = now.date().replace(day=1)
+            if chosen == "last_month":
+                first = (first - timedelta(1)).replace(day=1)
+            return Span.of_days(first, (first + timedelta(31)).replace(day=1) - timedelta(1))
+        seconds = int(chosen[:-1]) * _SECONDS_IN[chosen[-1]]
+        end = ceil_to(int(now.timestamp()) + 1, width := _width_for(seconds))
+        return Span(end - seconds, end, width)
+
+    def matching(self) -> Q:
+        project_id = self.cleaned_data["project"]
+        return Q(project_id=project_id) if project_id else visible_rows(self.request)
+
+    def link(self, list_url: str, **filters: str) -> str:
+        """To a list of the rows that this page sums, with further filters."""
+        query = {"project_id": self.cleaned_data["project"]} | filters | self.span().as_filters()
+        return f"{list_url}?{urlencode({name: value for name, value in query.items() if value})}"
+
+
+def _width_for(seconds: int) -> int:
+    return MINUTE if seconds <= HOUR else HOUR if seconds <= 3 * DAY else DAY
