@@ -3,9 +3,10 @@
 import logging
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -13,19 +14,23 @@ from tokenloft_engine.adapters.loader import AdapterLoader
 from tokenloft_engine.checkpoints.hub import Progress
 from tokenloft_engine.config import EngineConfig
 from tokenloft_engine.errors import ContextLengthError, RequestError
+from tokenloft_engine.execution.choices import prompt_key, shared_prompt
 from tokenloft_engine.execution.executor import Executor
 from tokenloft_engine.execution.generation import Generation
+from tokenloft_engine.execution.images import ImageEncoder
 from tokenloft_engine.execution.memory import DeviceMemory, memory_of
 from tokenloft_engine.execution.overlap import OverlappedStepper
 from tokenloft_engine.execution.profiling import heaviest_step
 from tokenloft_engine.execution.runner import ModelRunner
 from tokenloft_engine.execution.sizes import step_sizes
 from tokenloft_engine.execution.stepper import Stepper
+from tokenloft_engine.execution.windows import find_windows
 from tokenloft_engine.loading import LoadedModel, device_for, load_model
 from tokenloft_engine.request import Delta, Request, merge
 from tokenloft_engine.sampling.guided import GrammarCompiler
 from tokenloft_engine.sampling_params import SamplingParams
 from tokenloft_engine.scheduling.adapter_slots import AdapterSlots
+from tokenloft_engine.scheduling.prompt import Prompt
 from tokenloft_engine.scheduling.scheduler import Scheduler
 from tokenloft_engine.scheduling.sequence import Sequence
 from tokenloft_engine.stats import Stats
@@ -55,20 +60,36 @@ class Engine:
         self.backend_name, self.device = backend.name, backend.device
         self._memory = memory or memory_of(backend.device.type)
         sizes = step_sizes(self.model, config)
+        rows = sizes.tokens + (self.vision.longest_bidirectional if self.vision else 0)  # such an image is never cut
+        windows = find_windows(self.model, config, rows, sizes.sequences)
+        windowed = windows.layers if windows else ()
         metadata = AttentionMetadata(
-            sizes.tokens, sizes.sequences, self.model.max_length, backend.page_size, backend.device
+            rows,
+            sizes.sequences,
+            self.model.max_length,
+            backend.page_size,
+            backend.device,
+            windowed,
         )
-        self._runner = runner = ModelRunner(self.model, metadata, sizes.state_slots)
-        executor = Executor(runner, self.pooling)
+        self._runner = runner = ModelRunner(self.model, metadata, sizes.state_slots, windows)
+        self._executor = executor = Executor(runner, self.pooling)
         self._memory.admit(runner, lambda: executor.run(heaviest_step(runner, self.tokenizer)), config)
-        self.max_model_len = min(self.model.max_length, runner.pool.pages * backend.page_size)
+        self.max_model_len = min(self.model.max_length, runner.longest_sequence)
         if self.max_model_len < self.model.max_length:
             logger.warning("The KV cache holds %d tokens, so the context is cut to that.", self.max_model_len)
 
-        slots = AdapterSlots(config.max_loras, self.adapters.fill)
         self._scheduler = Scheduler(
-            runner.pool, slots, sizes.sequences, sizes.tokens, sizes.free_rows, runner.state_pool
+            runner.pool,
+            AdapterSlots(config.max_loras, self.adapters.fill),
+            sizes.sequences,
+            sizes.tokens,
+            sizes.free_rows,
+            states=runner.state_pool,
+            windows=runner.windows,
+            prepare=ImageEncoder().start if self.vision else None,
+            attention_cost=sizes.attention_cost,
         )
+        self._prompts: WeakValueDictionary[Hashable, Prompt] = WeakValueDictionary()  # of the requests that are here
         stepper = OverlappedStepper if backend.queues_work else Stepper
         self._stepper = stepper(self._scheduler, executor, config.speculative_tokens)
         self._generations = self._stepper.generations
@@ -96,6 +117,11 @@ class Engine:
         return self._stepper.computed_tokens
 
     @property
+    def memory_bytes(self) -> int:
+        """About how much a later load would gain if this engine were dropped."""
+        return self._memory.held_by(self._runner)
+
+    @property
     def only_background(self) -> bool:
         return self._scheduler.only_background
 
@@ -106,36 +132,24 @@ class Engine:
 
     def room_for(self, request: Request) -> int:
         """The most tokens that a request will generate. Raises RequestError if it cannot be served."""
-        params, field = request.params, "input" if request.embed else "prompt"
-        if not request.embed and not self.model.generates:
-            raise RequestError("This model makes embeddings and cannot generate text.", "model")
-        if request.images and not self.takes_images:
-            raise RequestError("This model does not take images.", "messages")
-        if not request.prompt:
-            raise RequestError(f"{field} is empty.", field)
-        length = len(request.prompt) + (request.adapter.virtual_tokens if request.adapter else 0)
-        wanted = 0 if request.embed else max(1, params.min_tokens) if params.max_tokens is None else params.max_tokens
-        if length + wanted > self.max_model_len:
-            raise ContextLengthError(
-                f"This model's maximum context length is {self.max_model_len} tokens, but the request needs "
-                f"{length + wanted}: {length} in the {field} and {wanted} to generate.",
-                field,
-            )
-        self.tokenizer.check_ids(request.prompt, field)
-        self.tokenizer.check_ids(params.logit_bias, "logit_bias")
-        self.tokenizer.check_ids(params.stop_token_ids, "stop_token_ids")
-        if not 0 < request.weight < math.inf:
-            raise RequestError("weight must be positive.", "weight")
-        return self.max_model_len - length if params.max_tokens is None and not request.embed else wanted
+        room = self._room_for(request)
+        self._check_prompt(request)
+        return room
+
+    def call_while_computing(self, callback: Callable[[], None]) -> None:
+        """From now on, a step calls `callback` just before it lets go of the GIL to wait for the model."""
+        self._executor.before_waiting = callback
 
     def add(self, request: Request) -> None:
         if request.id in self._generations:
             raise RequestError(f"A request with id {request.id!r} is already running.", "id")
-        sequence = Sequence(request, self.room_for(request), divisible=self.model.causal)
-        self._generations[request.id] = generation = Generation(sequence, self.tokenizer)
-        if generation.scores_prompt:
-            sequence.needed_from = sequence.virtual
-        elif request.embed and self.pooling.needs_every_token:
+        room, key = self._room_for(request), prompt_key(request)
+        if (prompt := self._prompts.get(key)) is None:
+            self._check_prompt(request)
+            prompt = self._prompts[key] = shared_prompt(request, self.tokenizer)
+        sequence = Sequence(request, room, divisible=self.model.causal, long_from=self.model.long_from, prompt=prompt)
+        self._generations[request.id] = Generation(sequence, self.tokenizer)
+        if request.embed and self.pooling.needs_every_token:
             sequence.needed_from = 0
         self._scheduler.add(sequence)
         self._publish_stats()
@@ -156,7 +170,7 @@ class Engine:
         generation = self._generations.get(request_id)
         if generation and generation.sequence.allowance < generation.sequence.max_tokens:
             paused, generation.failure_at_limit = generation.sequence.paused, error
-            generation.sequence.max_tokens = int(generation.sequence.allowance)
+            generation.sequence.end_at_allowance()
             if paused:
                 self._stepper.report(generation, generation.finish("length"))
 
@@ -195,12 +209,37 @@ class Engine:
         if output.error:
             raise RuntimeError(output.error)
 
+    def _check_prompt(self, request: Request) -> None:
+        self.tokenizer.check_ids(request.prompt, "input" if request.embed else "prompt")
+
+    def _room_for(self, request: Request) -> int:
+        params, field = request.params, "input" if request.embed else "prompt"
+        if not request.embed and not self.model.generates:
+            raise RequestError("This model makes embeddings and cannot generate text.", "model")
+        if request.images and not self.takes_images:
+            raise RequestError("This model does not take images.", "messages")
+        if not request.prompt:
+            raise RequestError(f"{field} is empty.", field)
+        length = len(request.prompt) + (request.adapter.virtual_tokens if request.adapter else 0)
+        wanted = 0 if request.embed else max(1, params.min_tokens) if params.max_tokens is None else params.max_tokens
+        if length + wanted > self.max_model_len:
+            raise ContextLengthError(
+                f"This model's maximum context length is {self.max_model_len} tokens, but the request needs "
+                f"{length + wanted}: {length} in the {field} and {wanted} to generate.",
+                field,
+            )
+        for name, bounds in params.token_bounds.items():
+            self.tokenizer.check_ids(bounds, name)
+        if params.token_bounds:
+            _ = params.tables  # a server's call of `room_for` thus builds them off the engine's thread
+        if not 0 < request.weight < math.inf:
+            raise RequestError("weight must be positive.", "weight")
+        return self.max_model_len - length if params.max_tokens is None and not request.embed else wanted
+
     def _publish_stats(self) -> None:
         """Other threads read only this snapshot: the scheduler's own lists change while they would be counted."""
-        scheduler, pool, running = self._scheduler, self._scheduler.pool, len(self._scheduler.running)
-        used, size = (pool.pages - pool.free) * pool.page_size, pool.pages * pool.page_size
-        waiting = len(self._generations) - running
-        tokens = scheduler.prompt_tokens, scheduler.cached_tokens, self._stepper.generated_tokens
-        self._stats = Stats(
-            running, waiting, used, size, scheduler.preemptions, tuple(scheduler.slots.digests), *tokens
-        )
+        scheduler, pool, counts = self._scheduler, self._scheduler.pool, self._scheduler.admission
+        running, used = counts.running_count, (pool.pages - pool.free) * pool.page_size
+        tokens = counts.prompt_tokens, counts.cached_tokens, self._stepper.generated_tokens
+        waiting, size = len(self._generations) - running, pool.pages * pool.page_size
+        self._stats = Stats(running, waiting, used, size, counts.preemptions, tuple(scheduler.slots.digests), *tokens)

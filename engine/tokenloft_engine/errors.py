@@ -8,6 +8,8 @@ class ModelError(ValueError):
 class OutOfRoomError(ModelError):
     """A model does not fit in the memory that is free now."""
 
+    missing_bytes: int | None = None  # how much more would have to be free, where that is known
+
 
 class AdapterError(ValueError):
     """An adapter's files are malformed, do not fit the base model, or use something that is not supported."""

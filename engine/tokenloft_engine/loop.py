@@ -71,6 +71,9 @@ class EngineLoop:
     """Create it inside the event loop that will use it. Busy engines get equal shares of the thread's time.
 
     A thread that dies, or spends `stuck_seconds` in one step, is given up for good: every request ends with an error.
+
+    A step's results are handed over when the next step starts its model. The event loop then works on them while the
+    kernels run without the GIL, and does not compete for it with the Python between two steps.
     """
 
     def __init__(self, stuck_seconds: float = 120.0) -> None:
@@ -78,6 +81,7 @@ class EngineLoop:
         self._jobs: dict[str, Job] = {}  # by request id; touched only on the event loop
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._turns: dict[Engine, _Turn] = {}  # of the busy engines; touched only on the thread
+        self._unsent: list[Delta] = []  # touched only on the thread
         self.alive = True
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
@@ -124,11 +128,12 @@ class EngineLoop:
             self._give_up()
 
     def _add(self, engine: Engine, requests: Sequence[Request]) -> None:
+        engine.call_while_computing(self._hand_over)
         for request in requests:
             try:
                 engine.add(request)
             except Exception as error:
-                self._hand_over([Delta(request.id, finish_reason="error", error=str(error))])
+                self._unsent.append(Delta(request.id, finish_reason="error", error=str(error)))
         self._take_place(engine)
 
     def _abort(self, engine: Engine, request_ids: Sequence[str]) -> None:
@@ -136,6 +141,7 @@ class EngineLoop:
             engine.abort(request_id)
         if engine in self._turns and engine.only_background:  # its next turn may be far off
             self._step(engine)
+            self._hand_over()
 
     def _take_place(self, engine: Engine) -> None:
         """One that gets work, or another class of it, starts level with its equals: it has neither credit nor debt."""
@@ -149,11 +155,14 @@ class EngineLoop:
             progressed = False
             while self._take_commands(0 if progressed else POLL_SECONDS if self._turns else None):
                 progressed = any(map(self._step, sorted(self._turns, key=self._turns.__getitem__)))
+                if not (progressed and self._turns and self._inbox.empty()):  # the next model may not start at once
+                    self._hand_over()
         except BaseException:
             logger.critical("The engine's thread has died", exc_info=True)
         finally:
             self.alive = False
             with contextlib.suppress(RuntimeError):  # the event loop has closed, so nobody is waiting
+                self._hand_over()
                 self._event_loop.call_soon_threadsafe(self._give_up)
 
     def _take_commands(self, timeout: float | None) -> bool:
@@ -168,8 +177,8 @@ class EngineLoop:
 
     def _step(self, engine: Engine) -> bool:
         started, computed = time.perf_counter(), engine.computed_tokens
-        if deltas := engine.step():
-            self._hand_over(deltas)
+        deltas = engine.step()
+        self._unsent += deltas
         if engine.busy:
             background, seconds_used = self._turns[engine]
             self._turns[engine] = _Turn(background, seconds_used + time.perf_counter() - started)
@@ -178,8 +187,10 @@ class EngineLoop:
             del self._turns[engine]
         return engine.computed_tokens > computed
 
-    def _hand_over(self, deltas: list[Delta]) -> None:
-        self._event_loop.call_soon_threadsafe(self._deliver, deltas)
+    def _hand_over(self) -> None:
+        if self._unsent:
+            deltas, self._unsent = self._unsent, []
+            self._event_loop.call_soon_threadsafe(self._deliver, deltas)
 
     def _deliver(self, deltas: list[Delta]) -> None:
         for delta in deltas:

@@ -43,6 +43,12 @@ class Request:
     allowance: int | None = None  # tokens to generate before pausing for Engine.extend; None never pauses
     images: tuple[PromptImage, ...] = ()  # in the prompt's order
 
+    @property
+    def prompt_alternatives(self) -> int | None:
+        """How many alternatives are needed for each token of the prompt, or None if it is not scored."""
+        wanted = self.params.prompt_logprobs, None if self.echo is None else self.params.logprobs
+        return None if self.embed else max((count for count in wanted if count is not None), default=None)
+
 
 @dataclass(frozen=True)
 class TokenLogprob:
@@ -68,6 +74,13 @@ class Delta:
     cached_tokens: int | None = None  # of the prompt; None if the engine never began on it
     prompt_logprobs: tuple[TokenLogprob, ...] = ()  # in the first delta, if asked for; the choices share one tuple
     scheduled_at: float | None = field(default=None, compare=False)  # time.monotonic() when it first left the queue
+
+    @classmethod
+    def sparse(cls, **given: object) -> "Delta":
+        """Like the constructor, for each streamed token: a frozen class's own makes a call for each of its fields."""
+        delta = object.__new__(cls)
+        delta.__dict__.update(given)  # the other fields are read from the class, which holds their defaults
+        return delta
 
 
 def merge(deltas: Iterable[Delta]) -> Delta:

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 
 from tokenloft_engine.errors import RequestError
+from tokenloft_engine.token_tables import TokenTables
 
 MAX_BAD_WORDS, MAX_BAD_WORD_TOKENS = 4096, 64
 
@@ -102,12 +104,20 @@ class SamplingParams:
         if not all(0 < len(word) <= MAX_BAD_WORD_TOKENS for word in self.bad_words):
             raise RequestError(f"Each of bad_words must have 1 to {MAX_BAD_WORD_TOKENS} tokens.", "bad_words")
 
-    def named_tokens(self) -> dict[str, Collection[int]]:
-        """The token ids in each field, all of which must be in the model's vocabulary."""
-        return {
+    @cached_property
+    def token_bounds(self) -> dict[str, tuple[int, int]]:
+        """The lowest and highest token id in each field that has any. All must be in the model's vocabulary."""
+        named: dict[str, Collection[int]] = {
             "logit_bias": self.logit_bias,
             "stop_token_ids": self.stop_token_ids,
             "extra_eos_ids": self.extra_eos_ids,
+            "dry_sequence_breaker_ids": self.dry_sequence_breaker_ids,
             "allowed_token_ids": self.allowed_token_ids or (),
             "bad_words": list(chain.from_iterable(self.bad_words)),
         }
+        return {name: (min(tokens), max(tokens)) for name, tokens in named.items() if tokens}
+
+    @cached_property
+    def tables(self) -> TokenTables:
+        ids = self.stop_token_ids, self.dry_sequence_breaker_ids, self.allowed_token_ids
+        return TokenTables(self.logit_bias, *ids, self.bad_words)

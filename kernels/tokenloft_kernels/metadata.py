@@ -1,11 +1,14 @@
 """A step's tokens and attention metadata, written into buffers whose addresses never change."""
 
-from collections.abc import Sequence
-from itertools import accumulate
-from typing import NamedTuple
+import weakref
+from collections.abc import Collection, Sequence
+from itertools import accumulate, chain
+from operator import add
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenloft_kernels.transfer import Upload, is_remote
@@ -24,19 +27,31 @@ class Span(NamedTuple):
     bidirectional: Sequence[tuple[int, int]] = ()  # runs of positions whose tokens all see each other, as in an image
     features: Sequence[tuple[int, Tensor]] = ()  # (first position, [tokens, ...]): what stands in for their embeddings
     axis_positions: Tensor | None = None  # [axes, tokens], where positions count rows and columns of images too
+    # The layers with a window have other pages, from page number `window_start` on. If empty, they use `pages`.
+    window_pages: Sequence[int] = ()
+    window_start: int = 0
 
 
 class AttentionMetadata:
     """Filled once a step and read by every layer. A captured forward pass keeps pointing at these tensors.
 
     Tokens are packed with no padding: sequence s owns rows query_starts[s] to query_starts[s + 1]. Only the first
-    `tokens` or `sequences` entries of a tensor mean anything. All are int32 views of one buffer.
+    `tokens` or `sequences` entries of a tensor mean anything. All are int32.
 
     The one exception is a step in which each sequence has one token, once `buckets` is set: it is padded to the next
     of those sizes with sequences that are valid to read, and whose cache slot is -1 so that nothing is written.
     """
 
-    def __init__(self, max_tokens: int, max_sequences: int, max_length: int, page_size: int, device: torch.device):
+    def __init__(
+        self,
+        max_tokens: int,
+        max_sequences: int,
+        max_length: int,
+        page_size: int,
+        device: torch.device,
+        windowed_layers: Collection[int] = (),
+    ):
+        """`windowed_layers` are those that find their pages in `Span.window_pages`."""
         self.max_tokens, self.max_sequences, self.page_size = max_tokens, max_sequences, page_size
         self.tokens = self.sequences = self.shortest_span = self.longest_span = 0
         self.spans: Sequence[Span] = ()
@@ -44,62 +59,75 @@ class AttentionMetadata:
         self.buckets: Sequence[int] = ()  # ascending
         self.bucket: int | None = None  # this step's, if it is padded
 
-        max_pages = -(-max_length // page_size)
-        sizes = [max_tokens] * 5 + [max_sequences + 1] * 3
-        sizes = [-(-size // 4) * 4 for size in sizes] + [max_sequences * max_pages]  # each starts on 16 bytes
-        host = torch.zeros(sum(sizes), dtype=torch.int32)
+        pools, max_pages = 2 if windowed_layers else 1, -(-max_length // page_size)
+        sizes = [max_tokens] * 4 + [max_sequences + 1] * 3 + [max_tokens] * pools
+        sizes = [-(-size // 4) * 4 for size in sizes]  # each starts on 16 bytes
         self._device, self._is_remote = device, is_remote(device)
-        whole = torch.zeros_like(host, device=device) if self._is_remote else host
-        self._host_vectors, self._vectors = host.numpy()[: -sizes[-1]], whole[: -sizes[-1]]
-        self._arrays = np.split(host.numpy(), list(accumulate(sizes[:-1])))
-        self._arrays[-1] = self._arrays[-1].reshape(max_sequences, max_pages)
+        self._host_vectors, self._vectors = self._on_both_sides(sum(sizes))
+        arrays = np.split(self._host_vectors, list(accumulate(sizes[:-1])))
+        self._arrays, self._slot_mappings = arrays[:7], arrays[7:]
         (
             self.token_ids,
             self.positions,
-            self.slot_mapping,  # page * page_size + offset: where each token's key and value go
             self.adapter_slots,
             self.lookahead,  # how many later tokens each one sees under a causal mask
             self.query_starts,
             self.context_lengths,  # including this step's tokens
             self.context_starts,  # their running sum, from 0
-            page_table,
-        ) = whole.split(sizes)
-        self.page_table = page_table.view(max_sequences, max_pages)
+            self.slot_mapping,  # page * page_size + offset: where each token's key and value go
+            *window_slots,
+        ) = self._vectors.split(sizes)
+        tables = [self._on_both_sides(max_sequences, max_pages) for _ in range(pools)]
+        self._host_tables, self._tables = [host for host, _ in tables], [table for _, table in tables]
+        self.page_table = self._tables[0]
+        self._counting = np.arange(max(max_tokens, max_sequences) + 1, dtype=np.int32)
+        self._windowed_layers = windowed_layers
+        self._windowed = _Windowed(self, window_slots[0], self._tables[1]) if windowed_layers else None
 
     @property
     def decoding(self) -> bool:
         """Each sequence has one new token."""
         return self.longest_span == 1
 
+    def for_layer(self, layer: int) -> "AttentionMetadata":
+        return self._windowed if self._windowed and layer in self._windowed_layers else self
+
     def fill(self, spans: Sequence[Span], upload: Upload | None = None) -> None:
         """Adds the metadata to `upload` and sends that, so that a step needs only one copy."""
         # NumPy, because each torch call would hand the GIL to the event loop and wait to get it back.
-        token_ids, positions, slot_mapping, adapter_slots, lookahead, query_starts, context_lengths, _, page_table = (
-            self._arrays
-        )
-        sizes = [len(span.token_ids) for span in spans]
-        counts, self.shortest_span, self.longest_span = np.array(sizes), min(sizes), max(sizes)
+        token_ids, positions, adapter_slots, lookahead, query_starts, context_lengths, _ = self._arrays
+        tokens, starts, pages, slots, _, _, offsets, bidirectional, *_ = zip(*spans, strict=True)
+        sizes = list(map(len, tokens))
+        self.shortest_span, self.longest_span = min(sizes), max(sizes)
         self.spans, self.sequences, self.tokens = spans, len(spans), sum(sizes)
-        for index, span in enumerate(spans):
-            page_table[index, : len(span.pages)] = span.pages
-        query_starts[1 : self.sequences + 1] = counts.cumsum()
-        context_lengths[: self.sequences] = counts + [span.start for span in spans]
+        table = self._host_tables[0]
+        for index, own in enumerate(pages):
+            table[index, : len(own)] = own
+        if self._windowed:
+            self._fill_window_table(spans)
 
-        rows = slice(self.tokens)
-        owner = np.repeat(np.arange(self.sequences), counts)
-        token_ids[rows] = [token for span in spans for token in span.token_ids]
-        positions[rows] = np.arange(self.tokens) + context_lengths[owner] - query_starts[owner + 1]
+        rows, sequences = slice(self.tokens), slice(self.sequences)
+        query_starts[1 : self.sequences + 1] = list(accumulate(sizes))
+        context_lengths[sequences] = list(map(add, starts, sizes))
+        token_ids[rows] = list(chain.from_iterable(tokens))
+        owner = self._counting[sequences]
+        if self.longest_span == 1:
+            positions[rows], adapter_slots[rows] = starts, slots
+        else:
+            owner = owner.repeat(sizes)
+            positions[rows] = self._counting[rows] + context_lengths[owner] - query_starts[owner + 1]
+            adapter_slots[rows] = np.array(slots)[owner]
         page, offset = np.divmod(positions[rows], self.page_size)
-        slot_mapping[rows] = page_table[owner, page] * self.page_size + offset
-        adapter_slots[rows] = np.array([span.adapter_slot for span in spans])[owner]
+        for slot_mapping, table in zip(self._slot_mappings, self._host_tables, strict=True):
+            slot_mapping[rows] = table[owner, page] * self.page_size + offset
+
         if self.looks_ahead:
             lookahead[:], self.looks_ahead = 0, False
-        for index, span in enumerate(spans):
+        for index, span in enumerate(spans) if any(offsets) or any(bidirectional) else ():
             for start, end in span.bidirectional:
                 row, self.looks_ahead = query_starts[index] + start - span.start, True
                 lookahead[row : row + end - start] = np.arange(end - start)[::-1]
-            if span.position_offset:
-                positions[query_starts[index] : query_starts[index + 1]] += span.position_offset
+            positions[query_starts[index] : query_starts[index + 1]] += span.position_offset
         self.bucket = next((size for size in self.buckets if size >= self.tokens), None) if self.decoding else None
         self._finish(upload)
 
@@ -109,21 +137,47 @@ class AttentionMetadata:
         self.shortest_span = self.longest_span = 1
         self._finish(None)
 
+    def _on_both_sides(self, *shape: int) -> tuple[NDArray[np.int32], Tensor]:
+        """Zeros as the host writes them and as the device reads them. On a CPU, that is the same memory."""
+        host = torch.zeros(shape, dtype=torch.int32)
+        return host.numpy(), torch.zeros_like(host, device=self._device) if self._is_remote else host
+
+    def _fill_window_table(self, spans: Sequence[Span]) -> None:
+        # A kernel may read pages before the window and give them no weight, which is safe only if they hold numbers.
+        # So the entries of pages that were given back point to the first page that is held, which is full.
+        table = self._host_tables[1]
+        for index, span in enumerate(spans):
+            own = span.window_pages or span.pages
+            table[index, : len(span.pages)] = own[0]
+            table[index, span.window_start : span.window_start + len(own)] = own
+
     def _finish(self, upload: Upload | None) -> None:
-        _, positions, slot_mapping, adapter_slots, _, query_starts, lengths, context_starts, page_table = self._arrays
+        _, positions, adapter_slots, _, query_starts, lengths, context_starts = self._arrays
         sequences = self.bucket or self.sequences
         if self.bucket:
             spare = slice(self.sequences, self.bucket)
-            positions[spare], slot_mapping[spare], adapter_slots[spare], lengths[spare] = 0, -1, 0, 1
-            page_table[spare, 0] = 0  # an older entry may lie outside a cache that has shrunk since
-            query_starts[: sequences + 1] = np.arange(sequences + 1)
-        context_starts[1 : sequences + 1] = lengths[:sequences].cumsum()
+            positions[spare], adapter_slots[spare], lengths[spare] = 0, 0, 1
+            for slot_mapping, table in zip(self._slot_mappings, self._host_tables, strict=True):
+                slot_mapping[spare], table[spare, 0] = -1, 0  # an older entry may lie outside a cache that has shrunk
+            query_starts[: sequences + 1] = self._counting[: sequences + 1]
+        np.add.accumulate(lengths[:sequences], out=context_starts[1 : sequences + 1])
         if not self._is_remote:
             return
 
         used = slice(sequences), slice(-(-int(lengths[:sequences].max()) // self.page_size))  # the whole can be MBs
         upload = upload or Upload(self._device)
-        vectors, table = upload.add(self._host_vectors), upload.add(page_table[used])
+        vectors, tables = upload.add(self._host_vectors), [upload.add(table[used]) for table in self._host_tables]
         upload.send()
         self._vectors.copy_(vectors())
-        self.page_table[used] = table()
+        for on_device, sent in zip(self._tables, tables, strict=True):
+            on_device[used] = sent()
+
+
+class _Windowed(AttentionMetadata):
+    """The same step as the layers with a window see it. Only the pages differ."""
+
+    def __init__(self, whole: AttentionMetadata, slot_mapping: Tensor, page_table: Tensor) -> None:
+        self._whole, self.slot_mapping, self.page_table = weakref.proxy(whole), slot_mapping, page_table
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._whole, name)

@@ -105,4 +105,4 @@ def test_special_tokens_are_hidden_unless_asked_for():
 
 
 def test_prompt_offsets_skip_what_the_tokenizer_added():
-    assert locate_tokens(SENTENCEPIECE, SENTENCEPIECE.encode("ab é a"), "ab é a") == [0, 0, 2, 3, 3, 4]
+    assert list(locate_tokens(SENTENCEPIECE, SENTENCEPIECE.encode("ab é a"), "ab é a")) == [0, 0, 2, 3, 3, 4]

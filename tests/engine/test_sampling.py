@@ -1,4 +1,5 @@
 import math
+import operator
 from collections import Counter
 
 import pytest
@@ -11,6 +12,7 @@ from tests import tiny
 from tests.engine.conftest import greedy_request
 from tokenloft_engine import Request, SamplingParams
 from tokenloft_engine.sampling import filters, penalties
+from tokenloft_engine.scheduling.sequence import Sequence
 
 PROMPT = tiny.prompt(12)
 PROBABILITIES = torch.tensor([0.05, 0.4, 0.0, 0.25, 0.2, 0.06, 0.04])
@@ -119,16 +121,28 @@ def test_dynamic_temperature_follows_normalized_entropy():
     assert filters.dynamic_temperature(torch.tensor([3.0, -math.inf]), 0.5, 2.0, 1.0) == 0.5
 
 
-@given(st.lists(st.integers(0, 3), min_size=1, max_size=30), st.integers(1, 3), st.integers(0, 12))
-def test_dry_penalizes_the_token_that_would_extend_a_repeat(tokens, allowed, reach):
+@given(
+    st.builds(operator.mul, st.lists(st.integers(0, 3), min_size=1, max_size=30), st.integers(1, 4)),
+    st.integers(1, 3),
+    st.integers(0, 12),
+    st.integers(1, 120),
+    st.integers(0, 30),
+)
+def test_dry_penalizes_the_token_that_would_extend_a_repeat(tokens, allowed, reach, known, generated):
     breaker, window, expected = 3, tokens[-reach:], {}
-    for length in range(allowed, len(window)):
+    for length in range(allowed, min(51, len(window))):
         for start in range(len(window) - length):
             *earlier, follower = window[start : start + length + 1]
             if earlier == window[-length:] and breaker not in (*earlier, follower):
                 expected[follower] = 0.8 * 1.75 ** (length - allowed)
     options = {"dry_allowed_length": allowed, "dry_range": reach, "dry_sequence_breaker_ids": frozenset([breaker])}
-    assert penalties.dry_penalties(tokens, SamplingParams(dry_multiplier=0.8, **options)) == pytest.approx(expected)
+    request = Request("a", tuple(tokens[:known]), SamplingParams(dry_multiplier=0.8, **options))
+    repeats = penalties.Repeats(sequence := Sequence(request, 99))
+    rest = tokens[known:]
+    for token in rest[:generated]:
+        repeats.after((1, 2))  # a wrong guess leaves nothing behind
+        sequence.append(token)
+    assert dict(zip(*repeats.after(tuple(rest[generated:])), strict=True)) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

@@ -1,94 +1,12 @@
-"""The scheduler against a pretend model, whose cache remembers which prefix each position was computed from."""
-
-from collections import Counter
-from concurrent.futures import Future
-from itertools import count
+"""Whom the scheduler serves, and that every position is computed from its own prefix."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from tokenloft_engine import Adapter, Request
-from tokenloft_engine.scheduling.adapter_slots import AdapterSlots
-from tokenloft_engine.scheduling.page_pool import PagePool
-from tokenloft_engine.scheduling.scheduler import Scheduler
-from tokenloft_engine.scheduling.sequence import Sequence
+from tests.engine.simulation import Simulation
 
-PAGE = 4
-
-
-class Simulation:
-    def __init__(self, pages=400, max_running=4, budget=64, slots=2):
-        self.pool, self.table = PagePool(pages, PAGE), AdapterSlots(slots, self._fill)
-        self.scheduler = Scheduler(self.pool, self.table, max_running, budget, free_rows=3)
-        self.live, self.served, self.memory = [], Counter(), {}
-        self._loading, self._slots, self._ids = [], {0: None}, count()
-
-    def _fill(self, slot, adapter):
-        self._slots[slot] = "half-written"
-        self._loading.append((slot, adapter, future := Future()))
-        return future
-
-    def add(self, tenant, prompt, max_tokens, adapter=None, **fields):
-        number = next(self._ids)
-        prompt = (number,) * prompt if isinstance(prompt, int) else tuple(prompt)
-        request = Request(str(number), prompt, tenant=tenant, adapter=adapter and Adapter(adapter, None), **fields)
-        self.live.append(sequence := Sequence(request, max_tokens))
-        self.scheduler.add(sequence)
-        return sequence
-
-    def remove(self, sequence):
-        self.live.remove(sequence)
-        self.scheduler.remove(sequence)
-
-    def step(self):
-        for slot, adapter, future in self._loading:
-            self._slots[slot] = adapter
-            future.set_result(None)
-        self._loading = []
-        chunks = self.scheduler.schedule()
-        assert sum(chunk.end - chunk.start for chunk in chunks) <= self.scheduler.max_tokens
-        assert len(self.scheduler.running) <= self.scheduler.max_running
-        for chunk in chunks:
-            self._compute(chunk)
-        for chunk in chunks:
-            self._record(chunk)
-        assert self.pool.free + len({page for each in self.live for page in each.pages}) == self.pool.pages
-        return [(chunk.sequence, chunk.end - chunk.start) for chunk in chunks]
-
-    def _compute(self, chunk):
-        sequence, request = chunk.sequence, chunk.sequence.request
-        assert chunk.start < chunk.end
-        assert not sequence.paused
-        assert self._slots[sequence.adapter_slot] == request.adapter
-        for position in range(chunk.end):
-            place = sequence.pages[position // PAGE], position % PAGE
-            content = request.tenant, request.adapter, hash(tuple(sequence.tokens[: position + 1]))
-            if position >= chunk.start:
-                self.memory[place] = content
-            assert self.memory[place] == content
-
-    def _record(self, chunk):
-        sequence = chunk.sequence
-        self.scheduler.record(chunk)
-        if chunk.reaches_end:
-            sequence.tokens.append(sum(sequence.tokens) % 2)
-            self.served[sequence.request.tenant] += 1
-            if sequence.generated == sequence.max_tokens:
-                self.remove(sequence)
-
-    def keep_backlogged(self, tenant, size, *request, **fields):
-        for _ in range(size - sum(each.request.tenant == tenant for each in self.live)):
-            self.add(tenant, *request, **fields)
-
-    def steps_until(self, done, limit, meanwhile=lambda: None):
-        for steps in range(limit):
-            if done():
-                return steps
-            meanwhile()
-            self.step()
-        pytest.fail(f"Still waiting after {limit} steps")
-
+UNSHRUNK = [Phase.explicit, Phase.generate]  # a script that never ends takes minutes to shrink
 
 arrivals = st.fixed_dictionaries(
     {
@@ -101,6 +19,7 @@ arrivals = st.fixed_dictionaries(
         "priority": st.integers(0, 1),
         "background": st.sampled_from([False, False, True]),
         "weight": st.sampled_from([1, 3]),
+        "choices": st.sampled_from([1, 1, 3]),
         "allowance": st.none() | st.integers(0, 4),
     }
 )
@@ -109,7 +28,17 @@ events = st.lists(
     min_size=20,
     max_size=70,
 )
-machines = st.builds(Simulation, st.integers(8, 20), st.integers(1, 6), st.integers(1, 24), st.integers(1, 2))
+machines = st.builds(
+    Simulation,
+    pages=st.integers(8, 20),
+    max_running=st.integers(1, 6),
+    budget=st.integers(1, 24),
+    slots=st.integers(1, 2),
+    window=st.sampled_from([None, None, 3, 9]),
+    recurrent=st.sampled_from([False, False, True]),
+    page=st.sampled_from([4, 7]),
+    attention_cost=st.sampled_from([0.0, 0.5]),
+)
 
 
 def play(simulation, script):
@@ -124,7 +53,7 @@ def play(simulation, script):
             simulation.remove(sequence) if event[0] == "abort" else simulation.scheduler.extend(sequence, event[1])
 
 
-@settings(max_examples=150)
+@settings(max_examples=150, phases=UNSHRUNK)
 @given(machines, events)
 def test_everything_finishes_and_nothing_leaks(simulation, script):
     play(simulation, script)
@@ -132,13 +61,12 @@ def test_everything_finishes_and_nothing_leaks(simulation, script):
     for sequence in simulation.live:
         simulation.scheduler.extend(sequence, 99)
     simulation.steps_until(lambda: not simulation.live, 4000)
-    assert sorted(simulation.pool.allocate() for _ in range(simulation.pool.pages)) == list(
-        range(simulation.pool.pages)
-    )
+    for pool in filter(None, [simulation.pool, simulation.window_pool, simulation.states]):
+        assert sorted(pool.allocate() for _ in range(pool.pages)) == list(range(pool.pages))
     assert all(slot.pins == 0 for slot in simulation.table._slots.values())
 
 
-@settings(max_examples=40)
+@settings(max_examples=40, phases=UNSHRUNK)
 @given(machines, events, st.sampled_from([None, "w"]), st.sampled_from(["a", "flood"]))
 def test_an_endless_flood_of_small_requests_starves_nobody(simulation, script, adapter, flooder):
     play(simulation, script)

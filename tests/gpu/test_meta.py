@@ -59,6 +59,7 @@ def border(monkeypatch):
     monkeypatch.setattr(InterpretedFunction, "run", launch)
     monkeypatch.setattr(Download, "wait", lambda download: border.events.append("wait"))
     monkeypatch.setattr(TritonBackend, "needs_check", False)
+    monkeypatch.setattr("tokenloft_engine.sampling.masks.WAIT_SECONDS", 60)  # a late mask is sampled on its own
     # Past the wrapper's own stand-in for meta tensors, so that aten's _flash_attention_forward gets the arguments.
     monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn", torch.nn.attention.varlen._varlen_attn._init_fn)
     return border

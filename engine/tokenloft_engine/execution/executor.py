@@ -1,13 +1,14 @@
 """Takes scheduled chunks through the model and the sampler, and gives each request its results."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
 from tokenloft_engine.execution.runner import ModelRunner, Staged
-from tokenloft_engine.execution.step import ScheduledChunks, Step
+from tokenloft_engine.execution.step import ScheduledChunks, Step, StepEntry
 from tokenloft_engine.models.pooling import Pooling
 from tokenloft_engine.sampling.batch_sampler import BatchSampler
+from tokenloft_engine.sampling.masks import MaskWorkers
 from tokenloft_engine.scheduling.sequence import Sequence
 from tokenloft_kernels import Download, Upload
 
@@ -20,11 +21,14 @@ class Executor:
 
     def __init__(self, runner: ModelRunner, pooling: Pooling) -> None:
         self.runner, self.pooling = runner, pooling
-        self._device = runner.model.backend.device
+        self._device, self._queues_work = runner.model.backend.device, runner.model.backend.queues_work
+        self._masks = MaskWorkers()
+        self.before_waiting: Callable[[], None] = lambda: None  # called just before the wait for the model
 
     def run(self, work: ScheduledChunks) -> Step:
         """A whole step."""
         upload, step = Upload(self._device), Step(work, Download(self._device), {})
+        self.fetch_masks(step)
         sampler = self._sampler_for(step, upload)
         self._forward(step, self.runner.stage(step.inputs, upload))
         self._sample(step, sampler)
@@ -35,6 +39,15 @@ class Executor:
         """Queues a step as far as its logits."""
         step = Step(work, Download(self._device), {})
         self._forward(step, self.runner.stage(step.inputs, Upload(self._device)))
+        return step
+
+    def fetch_masks(self, step: Step) -> None:
+        """Before a step is sampled. An entry that is left without its mask gets `held` in place of a token."""
+        if step.guided:
+            self._masks.fetch([guide for entry in step.guided if (guide := entry.generation.sampler.guide)])
+
+    def sample_held(self, entries: list[StepEntry]) -> Step:
+        self.finish(step := Step.of_held(entries, Download(self._device)), [], {})
         return step
 
     def finish(self, step: Step, work: ScheduledChunks, awaited: Mapping[Sequence, int]) -> Step | None:
@@ -53,6 +66,8 @@ class Executor:
         return following
 
     def _forward(self, step: Step, staged: Staged, last_tokens: Tensor | None = None) -> None:
+        if not self._queues_work:
+            self.before_waiting()
         step.logits, scores, hidden = self.runner.forward(staged, step.download, last_tokens)
         for entry in step.entries if scores or hidden is not None else ():
             if entry.scoring is not None:
@@ -70,11 +85,14 @@ class Executor:
 
     def _sample(self, step: Step, sampler: BatchSampler | None) -> None:
         if sampler and step.logits is not None:
+            for entry in step.guided:
+                if (guide := entry.generation.sampler.guide) and guide.mask is None:
+                    entry.held = step.logits[entry.first_logits : entry.first_logits + 1].clone()
             sampler.launch(step.logits, step.download)
         step.download.send()
 
     def _collect(self, step: Step, sampler: BatchSampler | None) -> None:
+        if self._queues_work:
+            self.before_waiting()
         step.download.wait()
-        sampled = sampler.read() if sampler else []
-        for entry in step.entries:
-            entry.sampled = sampled[entry.logit_rows]
+        step.sampled = sampler.read() if sampler else []

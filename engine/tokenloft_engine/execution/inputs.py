@@ -26,5 +26,7 @@ class StepInputs:
     scorings: list[Scoring] = field(default_factory=list)
     pools: bool = False  # some request makes an embedding, so the hidden states of all rows are needed
     has_drafts: bool = False
+    adapted: bool = False  # some token has an adapter
+    page_copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target), made before the model runs
     # With overlap, a token may exist only on the device: (its row here, its row among the last step's samples).
     carried: list[tuple[int, int]] = field(default_factory=list)

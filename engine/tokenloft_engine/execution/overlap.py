@@ -9,7 +9,6 @@ one row.
 
 import logging
 
-from tokenloft_engine.execution.generation import Generation
 from tokenloft_engine.execution.step import ScheduledChunks, Step
 from tokenloft_engine.execution.stepper import Stepper
 
@@ -26,12 +25,14 @@ class OverlappedStepper(Stepper):
         step, self._under_way = self._under_way, None
         if not (step and self._is_wanted(step)) and not (step := self._start()):
             return
+        self._executor.fetch_masks(step)
         awaited = {
-            entry.chunk.sequence: entry.logit_rows.start
+            entry.chunk.sequence: entry.first_logits
             for entry in step.entries
-            if entry.logit_rows.stop
+            if entry.samples
             and self._is_open(entry.generation)
             and entry.chunk.sequence.generated + 1 < entry.chunk.sequence.max_tokens
+            and not ((guide := entry.generation.sampler.guide) and guide.mask is None)
         }
         work = [] if self._guessing_pays(step) else self._work(self._scheduler.schedule_ahead(awaited))
         try:
@@ -44,7 +45,7 @@ class OverlappedStepper(Stepper):
             return
         for entry in step.entries:
             if self._is_open(entry.generation):
-                self._deliver(entry)
+                self._deliver(entry, step)
         if following and self._is_wanted(following):
             self._put_under_way(following)
 
@@ -76,11 +77,11 @@ class OverlappedStepper(Stepper):
             if not self._is_open(entry.generation):
                 continue
             try:
-                self._executor.finish(step.only(entry), [], {})
+                self._executor.finish(alone := step.only(entry), [], {})
             except Exception as error:
                 self._fail(entry.generation, error)
             else:
-                self._deliver(entry)
+                self._deliver(entry, alone)
         if work := [(chunk, generation) for chunk, generation in work if self._is_open(generation)]:
             self._compute(work)
 
@@ -93,9 +94,6 @@ class OverlappedStepper(Stepper):
 
     def _is_wanted(self, step: Step) -> bool:
         return any(self._is_open(entry.generation) for entry in step.entries)
-
-    def _is_open(self, generation: Generation) -> bool:
-        return self.generations.get(generation.request.id) is generation  # an id may have been used again
 
 
 def _note(error: Exception) -> None:

@@ -1,5 +1,6 @@
 """Runs a model on a step's inputs. It owns the caches, and knows nothing of requests."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -7,11 +8,13 @@ import numpy as np
 from torch import Tensor
 
 from tokenloft_engine.execution.inputs import Scoring, StepInputs
+from tokenloft_engine.execution.windows import Windows
 from tokenloft_engine.models.batch import ForwardBatch
 from tokenloft_engine.models.protocol import Model, Pass, StateSpec, allocate_caches
 from tokenloft_engine.sampling.logprobs import Scores
 from tokenloft_engine.scheduling.page_pool import PagePool
-from tokenloft_kernels import AttentionMetadata, AttentionSpec, Download, Ticket, Upload
+from tokenloft_engine.scheduling.window_pages import WindowPages
+from tokenloft_kernels import AttentionMetadata, AttentionSpec, Download, KVCache, Span, Ticket, Upload
 
 _SCORED_AT_ONCE = 64  # rows of prompt logits in memory at a time
 _WORTH_SKIPPING = 16  # unread rows; for fewer, leaving the recorded pass for the last layer costs more than it saves
@@ -24,6 +27,7 @@ class Staged(NamedTuple):
     sampled_rows: Ticket | None  # None stands for all rows
     next_tokens: list[Ticket]
     carried: Ticket | None
+    page_copies: Ticket | None
 
 
 class Outputs(NamedTuple):
@@ -37,17 +41,31 @@ def state_bytes(model: Model) -> int:
     return sum(spec.nbytes for spec in model.cache_specs if isinstance(spec, StateSpec))
 
 
+def _column(span: Span, offset: int) -> Tensor | None:
+    return None if span.axis_positions is None else span.axis_positions[:, offset : offset + 1]
+
+
 class ModelRunner:
     """A pass writes only to its own spans' pages and next states, so one that failed can be run again in parts."""
 
-    pool: PagePool  # both are replaced with the caches
+    pool: PagePool  # these three are replaced with the caches
     state_pool: PagePool | None
+    windows: WindowPages | None
 
-    def __init__(self, model: Model, metadata: AttentionMetadata, state_slots: int = 0) -> None:
-        self.model, self.metadata, self._state_slots = model, metadata, state_slots
-        backend = model.backend
-        attentions = (spec for spec in model.cache_specs if isinstance(spec, AttentionSpec))
-        self.page_bytes = max(1, backend.page_size * sum(map(backend.cache_bytes_per_token, attentions)))
+    def __init__(
+        self, model: Model, metadata: AttentionMetadata, state_slots: int = 0, windows: Windows | None = None
+    ) -> None:
+        self.model, self.metadata, self._state_slots, self._windows = model, metadata, state_slots, windows
+        sizes = {
+            layer: model.backend.page_size * model.backend.cache_bytes_per_token(spec)
+            for layer, spec in enumerate(model.cache_specs)
+            if isinstance(spec, AttentionSpec)
+        }
+        self._window_page_bytes = sum(sizes[layer] for layer in windows.layers) if windows else 0
+        self._main_page_bytes = sum(sizes.values()) - self._window_page_bytes
+        # For each page of the main pool, with the part of the window pool that comes with it.
+        in_windows = math.ceil(self._window_page_bytes * windows.share) if windows else 0
+        self.page_bytes = max(1, self._main_page_bytes + in_windows)
         self.state_bytes = state_slots * state_bytes(model)
         self._passes: dict[bool, Pass] = {}  # by whether any token has an adapter
 
@@ -55,17 +73,28 @@ class ModelRunner:
     def untouched_bytes(self) -> int:
         """Of the caches, the part that has never been handed out. Any thread may read it."""
         states = self.state_pool.untouched * self.state_bytes // self.state_pool.pages if self.state_pool else 0
-        return self.pool.untouched * self.page_bytes + states
+        windows = self.windows.pool.untouched * self._window_page_bytes if self.windows else 0
+        return self.pool.untouched * self._main_page_bytes + windows + states
+
+    @property
+    def longest_sequence(self) -> int:
+        """What the caches have room for. A window pool limits it only if that cannot hold one whole window."""
+        pages = self.pool.pages
+        if self._windows and (in_window := self._windows.pool_pages(pages)) < self._windows.pages_each:
+            pages = in_window
+        return pages * self.pool.page_size
 
     def allocate(self, pages: int) -> None:
         """Makes the caches, and has the model record the passes that point into them."""
-        model = self.model
-        caches = allocate_caches(model, pages, self._state_slots)
+        model, windows, page_size = self.model, self._windows, self.model.backend.page_size
+        own_pages = dict.fromkeys(windows.layers, windows.pool_pages(pages)) if windows else {}
+        caches = allocate_caches(model, pages, self._state_slots, own_pages)
         self._passes = {
             adapted: model.prepare(ForwardBatch(self.metadata, caches, adapted)) for adapted in {False, model.generates}
         }
         self.state_pool = PagePool(self._state_slots, 1) if self._state_slots else None
-        self.pool = PagePool(pages, model.backend.page_size)
+        self.windows = windows and WindowPages(PagePool(windows.pool_pages(pages), page_size), windows.widest)
+        self.pool = PagePool(pages, page_size)
 
     def release(self) -> None:
         """Nothing can run until the next `allocate`."""
@@ -80,12 +109,13 @@ class ModelRunner:
             upload.add(np.array(inputs.sampled_rows or [0])) if some_rows else None,
             [upload.add(np.array(scoring.next_tokens, np.int32)) for scoring in inputs.scorings],
             upload.add(np.array(inputs.carried)) if inputs.carried else None,
+            upload.add(np.array(inputs.page_copies)) if inputs.page_copies else None,
         )
         spans, buckets = inputs.spans, self.metadata.buckets
         if inputs.has_drafts and buckets and inputs.tokens <= buckets[-1]:
             # A graph can replay drafts as sequences of one token: all keys are stored before any is attended to.
             spans = [
-                span._replace(token_ids=(token,), start=span.start + offset)
+                span._replace(token_ids=(token,), start=span.start + offset, axis_positions=_column(span, offset))
                 for span in spans
                 for offset, token in enumerate(span.token_ids)
             ]
@@ -98,7 +128,11 @@ class ModelRunner:
         if staged.carried and last_tokens is not None:
             targets, sources = staged.carried().T
             self.metadata.token_ids[targets] = last_tokens[sources].clamp_(min=0)  # NO_TOKEN must not index anything
-        batch, all_rows, some_rows = self._passes[any(span.adapter_slot for span in inputs.spans)]
+        batch, all_rows, some_rows = self._passes[inputs.adapted]
+        if staged.page_copies:
+            sources, targets = staged.page_copies().T
+            for pages in (pages for cache in batch.caches if isinstance(cache, KVCache) for pages in cache):
+                pages[targets] = pages[sources]
         sampled = staged.sampled_rows and staged.sampled_rows()
         hidden, scores = None, []
         if some_rows and sampled is not None and self._may_skip_rows(inputs):
@@ -112,7 +146,8 @@ class ModelRunner:
         logits = None
         if inputs.sampled_rows:
             batch = batch if sampled is None else batch.of_rows(sampled)
-            logits = self.model.compute_logits(last, replace(batch, logit_slots=inputs.sampled_slots))
+            batch = replace(batch, logit_slots=inputs.sampled_slots)
+            logits = self.model.compute_logits(last, batch)
         return Outputs(logits, scores, hidden if inputs.pools else None)
 
     def _may_skip_rows(self, inputs: StepInputs) -> bool:
@@ -127,5 +162,5 @@ class ModelRunner:
             rows, row = slice(row, row + len(tokens)), row + len(tokens)
             own = replace(batch.of_rows(rows), logit_slots=[scoring.adapter_slot] * len(tokens))
             logits = self.model.compute_logits(hidden[rows], own)
-            scores.append(Scores(logits, tokens, [scoring.alternatives] * len(tokens), download))
+            scores.append(Scores(logits, tokens, [scoring.alternatives] * len(tokens), download, ranked=True))
         return scores

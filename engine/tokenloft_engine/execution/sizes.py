@@ -5,7 +5,9 @@ from typing import NamedTuple
 from tokenloft_engine.config import EngineConfig
 from tokenloft_engine.execution.runner import state_bytes
 from tokenloft_engine.models.protocol import Model
+from tokenloft_engine.scheduling.costs import attention_cost
 from tokenloft_engine.scheduling.scheduler import max_running_for
+from tokenloft_kernels import AttentionSpec
 
 _SAVED_STATES = 16  # the least that are kept for later prompts
 
@@ -15,6 +17,7 @@ class StepSizes(NamedTuple):
     sequences: int
     free_rows: int  # the tokens that a step computes in the time that it takes just to read the weights
     state_slots: int  # 0 without recurrent layers
+    attention_cost: float  # a token's extra work for each position before it
 
 
 def step_sizes(model: Model, config: EngineConfig) -> StepSizes:
@@ -26,4 +29,6 @@ def step_sizes(model: Model, config: EngineConfig) -> StepSizes:
         affordable = config.state_cache_bytes // size
         sequences = min(sequences, max(1, (affordable - _SAVED_STATES) // 2))
         state_slots = max(2 * sequences + 1, min(affordable, 4 * sequences + _SAVED_STATES))
-    return StepSizes(tokens, sequences, (3 if config.quantization else 5) if on_cpu else 32, state_slots)
+    full_layers = sum(isinstance(spec, AttentionSpec) and not spec.window for spec in model.cache_specs)
+    cost = attention_cost(model.embedding_size, full_layers / max(1, len(model.cache_specs)))
+    return StepSizes(tokens, sequences, (3 if config.quantization else 5) if on_cpu else 32, state_slots, cost)

@@ -5,12 +5,15 @@ far as they equal those samples, so the output is the same with or without them,
 """
 
 import math
+import sys
 from itertools import cycle, islice
 
 from tokenloft_engine.scheduling.sequence import Sequence
 
 _MATCH_LENGTHS = (6, 3, 2)
 _LEARNING_RATE = 0.2
+_SEARCHED = 32_768  # of the newest tokens, which bounds the work for each token
+_NATIVE_UTF32 = "utf-32-le" if sys.byteorder == "little" else "utf-32-be"
 
 
 class Drafter:
@@ -25,12 +28,12 @@ class Drafter:
     def propose(self, most: int, break_even: float) -> tuple[int, ...]:
         """The guessed tokens whose chance of being used is above `break_even`."""
         sequence = self._sequence
-        new = sequence.tokens[sequence.virtual + len(self._text) :]
+        new = sequence.slice(sequence.virtual + len(self._text), sequence.length)
         for guessed, actual in zip(self._guess, new, strict=False):
             self._hit_rate += _LEARNING_RATE * ((guessed == actual) - self._hit_rate)
             if guessed != actual:
                 break
-        self._text += "".join(map(chr, new))
+        self._text += new.tobytes().decode(_NATIVE_UTF32, "surrogatepass")
         self._guess = self._continuation(most)
 
         room = min(sequence.max_tokens, sequence.allowance) - sequence.generated - 1
@@ -38,7 +41,8 @@ class Drafter:
         return tuple(self._guess[: int(min(room, likely))])
 
     def _continuation(self, count: int) -> list[int]:
+        first = max(0, len(self._text) - _SEARCHED)
         for length in _MATCH_LENGTHS:
-            if (at := self._text.rfind(self._text[-length:], 0, len(self._text) - 1)) >= 0:
+            if (at := self._text.rfind(self._text[-length:], first, len(self._text) - 1)) >= 0:
                 return [ord(each) for each in islice(cycle(self._text[at + length : at + length + count]), count)]
         return []

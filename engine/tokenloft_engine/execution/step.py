@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from tokenloft_engine.execution.generation import Generation
+from tokenloft_engine.execution.images import add_images
 from tokenloft_engine.execution.inputs import Scoring, StepInputs
 from tokenloft_engine.sampling.batch_sampler import Sampled
 from tokenloft_engine.sampling.logprobs import Scores
@@ -17,7 +19,7 @@ from tokenloft_kernels import Download, Span, Ticket
 ScheduledChunks = list[tuple[Chunk, Generation]]
 
 
-@dataclass
+@dataclass(slots=True)
 class StepEntry:
     """One request's share of a step."""
 
@@ -25,12 +27,14 @@ class StepEntry:
     generation: Generation
     first_row: int  # of the step's tokens
     is_last: bool  # it reaches the end of its sequence
-    logit_rows: slice = field(default_factory=lambda: slice(0, 0))  # of the step's logits
+    first_logits: int  # its first row of the step's logits
+    samples: int = 0  # how many of those rows it has: one after the chunk, and one after each token of its draft
     scoring: int | None = None  # its place among the inputs' scorings, if this part of its prompt is scored
+    scored_from: int = 0  # the position of the first row that scores
+    scores: list[Scores] | None = None
     pooled: Tensor | None = None  # on the device
     embedding: Ticket | None = None
-    scores: list[Scores] = field(default_factory=list)
-    sampled: list[Sampled] = field(default_factory=list)  # after the chunk, and after each token of its draft
+    held: Tensor | None = None  # [1, vocabulary]: its logits, kept to be sampled when its grammar's mask is ready
 
 
 class Step:
@@ -38,43 +42,72 @@ class Step:
         """`awaited` names the sequences whose newest token is known only on the device, each with its row there."""
         self.download, self.inputs = download, StepInputs()
         self.entries: list[StepEntry] = []
+        self.guided: list[StepEntry] = []  # those that sample under a grammar
         self.rows: list[Row] = []  # one for each row of logits
         self.logits: Tensor | None = None  # [rows, vocabulary]
+        self.sampled: list[Sampled] = []  # one for each row of logits
         for chunk, generation in work:
             self._add(chunk, generation, awaited)
 
+    @classmethod
+    def of_held(cls, entries: list[StepEntry], download: Download) -> "Step":
+        """A step that only samples, from logits that earlier steps kept."""
+        step = cls([], download, {})
+        step.logits = torch.cat([entry.held for entry in entries if entry.held is not None])
+        step.entries, step.rows = entries, [(entry.generation.sampler, ()) for entry in entries]
+        for row, entry in enumerate(entries):
+            entry.first_logits, entry.held = row, None
+        return step
+
     def only(self, entry: StepEntry) -> "Step":
         """What is left to do for one request, once the model has run."""
-        alone = copy(self)
-        alone.entries, alone.rows = [entry], self.rows[entry.logit_rows]
-        alone.logits = None if self.logits is None else self.logits[entry.logit_rows]
-        entry.logit_rows = slice(0, len(alone.rows))
+        alone, rows = copy(self), slice(entry.first_logits, entry.first_logits + entry.samples)
+        alone.entries, alone.rows = [entry], self.rows[rows]
+        alone.guided = [each for each in self.guided if each is entry]
+        alone.logits = None if self.logits is None else self.logits[rows]
+        entry.first_logits = 0
         return alone
 
     def _add(self, chunk: Chunk, generation: Generation, awaited: Mapping[Sequence, int]) -> None:
-        inputs, (sequence, start, end, draft) = self.inputs, chunk
-        entry = StepEntry(chunk, generation, inputs.tokens, end == len(sequence.tokens) + (sequence in awaited))
-        tokens = [*sequence.tokens[start:end], *draft]
-        if end > len(sequence.tokens):
+        inputs, rows, (sequence, start, end, draft) = self.inputs, self.rows, chunk
+        entry = StepEntry(chunk, generation, inputs.tokens, end == sequence.length + (sequence in awaited), len(rows))
+        self.entries.append(entry)
+        tokens, slot = sequence.slice(start, end), sequence.adapter_slot
+        if end > sequence.length:
             inputs.carried.append((inputs.tokens + len(tokens), awaited[sequence]))
             tokens.append(0)
-        self.entries.append(entry)
-        inputs.spans.append(Span(tokens, start, sequence.pages, sequence.adapter_slot, *sequence.state_slots))
+        if draft:
+            tokens.extend(draft)
+            inputs.has_drafts = True
+        state, next_state = sequence.state_slots
+        span = Span(tokens, start, sequence.pages, slot, state, next_state, sequence.position_offset)
+        if sequence.window_pages:
+            span = span._replace(window_pages=sequence.window_pages, window_start=sequence.window_start)
+        inputs.spans.append(span)
         inputs.tokens += len(tokens)
-        if generation.request.embed:
-            inputs.pools = True
-            return
-        if generation.scores_prompt and sequence.needed_from < min(end, sequence.prompt_end - 1):
-            first, entry.scoring = int(sequence.needed_from), len(inputs.scorings)
-            next_tokens = list(sequence.tokens[first + 1 : min(end + 1, sequence.prompt_end)])
-            alternatives = generation.params.logprobs or 0
-            inputs.scorings.append(
-                Scoring(entry.first_row + first - start, next_tokens, alternatives, sequence.adapter_slot)
-            )
-        if entry.is_last and sequence.max_tokens:
-            count = len(draft) + 1
-            entry.logit_rows = slice(len(self.rows), len(self.rows) + count)
-            self.rows += [Row(generation.sampler, draft[:ahead]) for ahead in range(count)]
-            inputs.sampled_rows += range(inputs.tokens - count, inputs.tokens)
-            inputs.sampled_slots += [sequence.adapter_slot] * count
-            inputs.has_drafts |= bool(draft)
+        if slot:
+            inputs.adapted = True
+        if generation.request.images:
+            add_images(inputs, sequence)
+        if start < sequence.prompt_end:
+            self._add_prompt(entry)
+
+        if entry.is_last and sequence.max_tokens and not generation.request.embed:
+            sampler, entry.samples = generation.sampler, len(draft) + 1
+            for ahead in range(entry.samples):
+                rows.append((sampler, draft[:ahead]))
+                inputs.sampled_rows.append(inputs.tokens - entry.samples + ahead)
+                inputs.sampled_slots.append(slot)
+            if sampler.guide:
+                self.guided.append(entry)
+
+    def _add_prompt(self, entry: StepEntry) -> None:
+        inputs, (sequence, start, end, _), request = self.inputs, entry.chunk, entry.generation.request
+        inputs.pools |= request.embed
+        if sequence.page_copy:
+            inputs.page_copies.append(sequence.page_copy)
+        if sequence.scores_prompt and sequence.needed_from < min(end, sequence.prompt_end - 1):
+            entry.scored_from, entry.scoring = int(sequence.needed_from), len(inputs.scorings)
+            next_tokens = sequence.slice(entry.scored_from + 1, min(end + 1, sequence.prompt_end)).tolist()
+            first_row, alternatives = entry.first_row + entry.scored_from - start, request.prompt_alternatives or 0
+            inputs.scorings.append(Scoring(first_row, next_tokens, alternatives, sequence.adapter_slot))

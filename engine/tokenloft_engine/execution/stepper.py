@@ -2,18 +2,22 @@
 
 import logging
 import math
+from dataclasses import replace
+from operator import attrgetter
 
 from tokenloft_engine.errors import AdapterError, RequestError
+from tokenloft_engine.execution.choices import ScoredPrompt
 from tokenloft_engine.execution.executor import Executor
 from tokenloft_engine.execution.generation import Generation
 from tokenloft_engine.execution.gpu_memory import check_device
-from tokenloft_engine.execution.step import ScheduledChunks, StepEntry
+from tokenloft_engine.execution.step import ScheduledChunks, Step, StepEntry
 from tokenloft_engine.request import Delta
-from tokenloft_engine.sampling.batch_sampler import NO_TOKEN, Sampled
+from tokenloft_engine.sampling.batch_sampler import NO_TOKEN
 from tokenloft_engine.scheduling.scheduler import Scheduler
 from tokenloft_engine.scheduling.sequence import Chunk
 
 logger = logging.getLogger(__name__)
+_ADAPTER_SLOT = attrgetter("sequence.adapter_slot")
 
 
 class Stepper:
@@ -26,15 +30,19 @@ class Stepper:
         self.generations: dict[str, Generation] = {}  # of the requests that have not ended
         self.deltas: list[Delta] = []
         self.computed_tokens = self.generated_tokens = 0
+        self._held: dict[Generation, StepEntry] = {}  # computed, and waiting for a grammar's mask to be sampled
 
     def step(self) -> list[Delta]:
-        scheduler = self._scheduler
-        if scheduler.pool is not self._runner.pool:
-            scheduler.move_to(self._runner.pool, self._runner.state_pool)
-        for sequence in scheduler.running:
-            if failure := scheduler.slots.failure(sequence.adapter_slot):
-                self._fail(self.generations[sequence.request.id], failure)
+        scheduler, runner, computed = self._scheduler, self._runner, self.computed_tokens
+        if scheduler.pool is not runner.pool:
+            scheduler.move_to(runner.pool, runner.state_pool, runner.windows)
+        for sequence, failure in scheduler.failures():
+            self._fail(self.generations[sequence.request.id], failure)
+        if self._held:
+            self._sample_held()
         self._take_step()
+        for generation in self._held if self.computed_tokens > computed else ():
+            scheduler.charge_for_waiting(generation.sequence)
         deltas, self.deltas = self.deltas, []
         return deltas
 
@@ -44,17 +52,21 @@ class Stepper:
         if delta.finish_reason:
             del self.generations[delta.request_id]
             self._scheduler.remove(generation.sequence)
-            generation.sampler.guide = (
-                None  # a step under way may still sample for it, and must not trip on its grammar
-            )
+            if guide := generation.sampler.guide:  # a step under way may still sample for it, and needs no mask
+                guide.is_abandoned, generation.sampler.guide = True, None
+                self._held.pop(generation, None)
 
     def _take_step(self) -> None:
         if work := self._work(self._scheduler.schedule()):
             self._compute(self._speculate(work))
 
     def _work(self, chunks: list[Chunk]) -> ScheduledChunks:
-        chunks = sorted(chunks, key=lambda chunk: chunk.sequence.adapter_slot)
-        return [(chunk, self.generations[chunk.sequence.request.id]) for chunk in chunks]
+        generations = self.generations
+        chunks.sort(key=_ADAPTER_SLOT)
+        return [(chunk, generations[chunk.sequence.request.id]) for chunk in chunks]
+
+    def _is_open(self, generation: Generation) -> bool:
+        return self.generations.get(generation.request.id) is generation  # an id may have been used again
 
     def _room_to_guess(self, rows: int, sequences: int) -> int:
         """The most draft tokens that each sequence of such a step may have."""
@@ -64,7 +76,9 @@ class Stepper:
 
     def _speculate(self, work: ScheduledChunks) -> ScheduledChunks:
         """A step costs about max(its rows, the free rows), so a guess pays if its chance is above rows / free rows."""
-        rows, free_rows = sum(chunk.end - chunk.start for chunk, _ in work), self._scheduler.free_rows
+        if len(work) >= (free_rows := self._scheduler.free_rows):
+            return work
+        rows = sum(chunk.end - chunk.start for chunk, _ in work)
         if not (most := self._room_to_guess(rows, len(work))):
             return work
         return [
@@ -88,44 +102,81 @@ class Stepper:
             return
         for entry in step.entries:
             self._advance(entry)
-            self._deliver(entry)
+            self._deliver(entry, step)
+
+    def _sample_held(self) -> None:
+        ready = []
+        for generation, entry in list(self._held.items()):
+            if (guide := generation.sampler.guide) and guide.is_made:
+                del self._held[generation]
+                guide.collect()
+                if guide.failure:
+                    self._fail(generation, guide.failure)
+                else:
+                    ready.append(entry)
+        if not ready:
+            return
+        try:
+            step = self._executor.sample_held(ready)
+        except Exception as error:
+            for entry in ready:
+                self._fail(entry.generation, error)
+            return
+        for entry in ready:
+            try:
+                self._add_tokens(entry, step)
+            except Exception as error:
+                self._fail(entry.generation, error)
 
     def _advance(self, entry: StepEntry) -> None:
         """Records what the next step's schedule depends on. None of it needs a result from the device."""
         generation, sequence = entry.generation, entry.chunk.sequence
         self._scheduler.record(entry.chunk)
         generation.pooled = entry.pooled
-        if generation.scores_prompt:
-            reached = max(sequence.needed_from, entry.chunk.end)
-            sequence.needed_from = reached if reached < sequence.prompt_end - 1 else math.inf
+        if self._held:  # a sequence that was pre-empted while it waited for a mask is computing its logits again
+            self._held.pop(generation, None)
+        if entry.scoring is not None:
+            sequence.needed_from = entry.chunk.end if entry.chunk.end < sequence.prompt_end - 1 else math.inf
 
-    def _deliver(self, entry: StepEntry) -> None:
-        chunk, generation = entry.chunk, entry.generation
-        self.computed_tokens += chunk.end - chunk.start
+    def _deliver(self, entry: StepEntry, step: Step) -> None:
+        (sequence, start, end, _), generation = entry.chunk, entry.generation
+        self.computed_tokens += end - start
         try:
-            for scores in entry.scores:
-                generation.prompt_logprobs += scores.read()
-            if entry.sampled:
-                self._add_tokens(chunk, generation, entry.sampled)
+            if entry.scores and isinstance(sequence.prompt, ScoredPrompt):
+                sequence.prompt.add(entry.scored_from, [score for scores in entry.scores for score in scores.read()])
+            if entry.held is not None:
+                self._held[generation] = entry
+            elif entry.samples:
+                self._add_tokens(entry, step)
             elif entry.embedding:
-                delta = Delta(
-                    generation.request.id, embedding=self._executor.pooling.finish(entry.embedding(), chunk.end)
-                )
-                self.report(generation, generation.finish("stop", delta=delta))
+                embedding = self._executor.pooling.finish(entry.embedding(), end)
+                self.report(generation, replace(generation.finish("stop"), embedding=embedding))
             elif entry.is_last:
-                self.report(generation, generation.finish("length"))
+                self._end_without_output(generation)
         except Exception as error:
             self._fail(generation, error)
 
-    def _add_tokens(self, chunk: Chunk, generation: Generation, sampled: list[Sampled]) -> None:
+    def _add_tokens(self, entry: StepEntry, step: Step) -> None:
         """The first is certain. Each later one holds only if the draft had guessed the one before it."""
-        for ahead, (token, logprob) in enumerate(sampled):
+        chunk, generation = entry.chunk, entry.generation
+        for ahead in range(entry.samples):
+            token, logprob = step.sampled[entry.first_logits + ahead]
             if token == NO_TOKEN:
                 raise RequestError("No token is possible: all are ruled out, or the model's output is not finite.")
             self.report(generation, delta := generation.add_token(token, logprob))
-            if delta.finish_reason or (token,) != chunk.draft[ahead : ahead + 1]:
+            if ahead == len(chunk.draft) or delta.finish_reason or token != chunk.draft[ahead]:
                 return
             self._scheduler.record(Chunk(chunk.sequence, chunk.end + ahead, chunk.end + ahead + 1))
+
+    def _end_without_output(self, generation: Generation) -> None:
+        """With `max_tokens` 0, the choices that are still waiting would get the same result, so they end too."""
+        first = generation.sequence
+        self.report(generation, generation.finish("length"))
+        for other in list(self.generations.values()) if first.prompt.choices > 1 else ():
+            sequence = other.sequence
+            if sequence.prompt is first.prompt and not (sequence.max_tokens or sequence.running):
+                sequence.cached_tokens, sequence.scheduled_at = first.cached_tokens, first.scheduled_at
+                self.report(other, other.finish("length"))
 
     def _fail(self, generation: Generation, error: BaseException) -> None:
         message = str(error)

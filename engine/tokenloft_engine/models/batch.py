@@ -35,7 +35,7 @@ class ForwardBatch:
 
     def metadata_for(self, layer: int) -> AttentionMetadata:
         """What attention reads in this layer."""
-        return self.metadata
+        return self.metadata.for_layer(layer)
 
     def pick(self, x: Tensor) -> Tensor:
         return x if self.wanted is None else x[self.wanted]

@@ -1,6 +1,6 @@
 """What the engine needs from a model. Our own families and the bridge to transformers both provide it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -71,8 +71,12 @@ class Model(Protocol):
         """Adapters find the layers that they change among these, by their names in the checkpoint."""
 
 
-def allocate_caches(model: Model, pages: int, state_slots: int) -> list[Cache]:
-    def allocate(spec: CacheSpec) -> Cache:
+def allocate_caches(
+    model: Model, pages: int, state_slots: int, own_pages: Mapping[int, int] | None = None
+) -> list[Cache]:
+    """`own_pages` has the size of each layer's cache that does not have `pages` pages."""
+
+    def allocate(spec: CacheSpec, pages: int) -> Cache:
         if isinstance(spec, StateSpec):
             return [
                 torch.empty(state_slots, *shape, dtype=dtype, device=backend.device) for shape, dtype in spec.tensors
@@ -80,4 +84,4 @@ def allocate_caches(model: Model, pages: int, state_slots: int) -> list[Cache]:
         return spec and backend.allocate_cache(pages, spec)
 
     backend = model.backend
-    return [allocate(spec) for spec in model.cache_specs]
+    return [allocate(spec, (own_pages or {}).get(layer, pages)) for layer, spec in enumerate(model.cache_specs)]

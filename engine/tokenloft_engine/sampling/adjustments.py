@@ -1,28 +1,40 @@
-"""Penalties, biases and grammar masks for a batch of logits: a few operations, however many rows use them."""
+"""Penalties, biases, bans and masks for a batch of logits: a few operations, however many rows use them."""
 
 import math
-from itertools import chain
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenloft_engine.sampling.penalties import Amounts
 from tokenloft_engine.sampling.sampler import Row
 from tokenloft_kernels import Ticket, Upload
 
 
 class Adjustments:
-    def __init__(self, rows: list[Row], upload: Upload) -> None:
-        repetitions, shifts, masks = {}, {}, {}
-        for row, (sampler, guessed) in enumerate(rows):
-            if sampler.params.repetition_penalty != 1:
+    def __init__(self, rows: dict[int, Row], vocabulary: int, upload: Upload) -> None:
+        """`rows` are those that need any, by their number in the batch."""
+        repetitions, biases, occurrences, repeats, bans = (dict[int, Amounts]() for _ in range(5))
+        masks: dict[int, NDArray[np.uint8]] = {}
+        for row, (sampler, guessed) in rows.items():
+            params, tables = sampler.params, sampler.params.tables
+            if params.repetition_penalty != 1:
                 repetitions[row] = sampler.repetitions(guessed)
-            if own := sampler.shifts(guessed):
-                shifts[row] = own
-            if sampler.guide:
-                masks[row] = sampler.guide.allowed()
+            if params.logit_bias:
+                biases[row] = tables.biased, -tables.biases
+            if sampler.counts_output:
+                occurrences[row] = sampler.occurrence_losses(guessed)
+            if params.dry_multiplier:
+                repeats[row] = sampler.dry_losses(guessed)
+            if banned := sampler.bans(guessed):
+                bans[row] = (tokens := np.concatenate(banned)), np.full(len(tokens), math.inf, np.float32)
+            for bits in tables.allowed_bits, sampler.guide.mask if sampler.guide else None:
+                if bits is not None:
+                    masks[row] = _resized(bits, -(-vocabulary // 8)) & masks.get(row, np.uint8(0xFF))
         self._repetitions = _sparse(repetitions, upload) if repetitions else None
-        self._shifts = _sparse(shifts, upload) if shifts else None
+        # Kind by kind, because one indexed operation subtracts only once from a token that it names twice.
+        self._losses = [_sparse(losses, upload) for losses in (biases, occurrences, repeats, bans) if losses]
         self._masks = [upload.add(np.array(each)) for each in (list(masks), list(masks.values()))] if masks else None
 
     def apply(self, logits: Tensor) -> None:
@@ -30,20 +42,23 @@ class Adjustments:
             rows, tokens, factors = (ticket() for ticket in self._repetitions)
             scores = logits[rows, tokens]
             logits[rows, tokens] = torch.where(scores > 0, scores / factors, scores * factors)
-        if self._shifts:
-            rows, tokens, amounts = (ticket() for ticket in self._shifts)
-            logits[rows, tokens] += amounts
+        for tickets in self._losses:
+            rows, tokens, amounts = (ticket() for ticket in tickets)
+            logits[rows, tokens] -= amounts
         if self._masks:
             rows, bits = (ticket() for ticket in self._masks)
             logits[rows] = logits[rows].masked_fill_(_banned(bits)[:, : logits.shape[1]], -math.inf)
 
 
-def _sparse(values: dict[int, dict[int, float]], upload: Upload) -> list[Ticket]:
+def _sparse(values: dict[int, Amounts], upload: Upload) -> list[Ticket]:
     """Values by row and token, as three vectors."""
-    rows = np.repeat(list(values), [len(each) for each in values.values()])
-    tokens = np.fromiter(chain.from_iterable(values.values()), np.int64)
-    numbers = np.fromiter(chain.from_iterable(each.values() for each in values.values()), np.float32)
-    return [upload.add(vector) for vector in (rows, tokens, numbers)]
+    tokens, numbers = zip(*values.values(), strict=True)
+    rows = np.repeat(list(values), list(map(len, tokens)))
+    return [upload.add(each) for each in (rows, np.concatenate(tokens, dtype=np.int64), np.concatenate(numbers))]
+
+
+def _resized(bits: NDArray[np.uint8], size: int) -> NDArray[np.uint8]:
+    return bits[:size] if len(bits) >= size else np.concatenate([bits, np.zeros(size - len(bits), np.uint8)])
 
 
 def _banned(bits: Tensor) -> Tensor:

@@ -8,12 +8,11 @@ from tokenloft_engine.request import TokenLogprob
 from tokenloft_engine.sampling import filters
 from tokenloft_engine.sampling.adjustments import Adjustments
 from tokenloft_engine.sampling.logprobs import Scores
-from tokenloft_engine.sampling.sampler import Row
+from tokenloft_engine.sampling.sampler import COLDEST, Row
 from tokenloft_kernels import Backend, Download, Truncation, Upload, sampling
 
 NO_TOKEN = -1
 Sampled = tuple[int, TokenLogprob | None]
-_COLDEST = 1e-5  # below this, dividing by the temperature overflows and the result is greedy anyway
 
 
 class BatchSampler:
@@ -22,22 +21,15 @@ class BatchSampler:
     tokens: Tensor  # [rows] int32 on the device, after `launch`
 
     def __init__(self, backend: Backend, rows: list[Row], vocabulary: int, upload: Upload) -> None:
-        params = [sampler.params for sampler, _ in rows]
-        self._backend, self._adjustments = backend, Adjustments(rows, upload)
-        self._truncation = Truncation(
-            temperature=np.array([each.temperature * (each.temperature >= _COLDEST) for each in params], np.float32),
-            top_k=np.array([each.top_k if 0 < each.top_k < vocabulary else 0 for each in params], np.int32),
-            top_p=np.array([each.top_p for each in params], np.float32),
-            min_p=np.array([each.min_p for each in params], np.float32),
-        )
-        quantiles, chances = zip(*(sampler.uniforms(len(guessed)) for sampler, guessed in rows), strict=True)
-        self._quantiles = np.array(quantiles)
-        self._settings = [upload.add(column) for column in (*self._truncation, self._quantiles)]
-        self._dynamic = {row: each for row, each in enumerate(params) if each.dynatemp_max}
-        self._filters = [
-            (row, *active) for row, each in enumerate(params) for active in filters.active_filters(each, chances[row])
-        ]
-        self._alternatives = {row: each.logprobs for row, each in enumerate(params) if each.logprobs is not None}
+        self._backend, self._alternatives, adjusted, is_random = backend, dict[int, int](), {}, False
+        for number, (sampler, _) in enumerate(rows):
+            is_random = is_random or sampler.is_random
+            if sampler.adjusts:
+                adjusted[number] = rows[number]
+            if sampler.params.logprobs is not None:
+                self._alternatives[number] = sampler.params.logprobs
+        self._adjustments = Adjustments(adjusted, vocabulary, upload) if adjusted else None
+        self._random = _RandomChoice(backend, rows, vocabulary, upload) if is_random else None
         self._scored_rows = upload.add(np.array(list(self._alternatives))) if self._alternatives else None
         self._scores: Scores | None = None
 
@@ -46,13 +38,14 @@ class BatchSampler:
         raw = logits[self._scored_rows()] if self._scored_rows else None
         if self._backend.queues_work or logits.dtype != torch.float32:
             logits = logits.to(torch.float32, copy=True)
-        self._adjustments.apply(logits)
-        for row, params in self._dynamic.items():
-            bounds = params.dynatemp_min, params.dynatemp_max
-            temperature = filters.dynamic_temperature(logits[row], *bounds, params.dynatemp_exponent)
-            self._settings[0]()[row] = temperature * (temperature >= _COLDEST)  # on the host, that is the array itself
-
-        self.tokens = self._choose_on_device(logits) if self._backend.queues_work else self._choose_on_host(logits)
+        if self._adjustments:
+            self._adjustments.apply(logits)
+        if self._random:
+            self.tokens = self._random.choose(logits)
+        elif self._backend.queues_work:  # every row is greedy, and no filter removes the only token
+            self.tokens = sampling.choose_best(logits).int()
+        else:
+            self.tokens = _choose_best_on_host(logits)
         self._tokens = download.add(self.tokens)
         if self._scored_rows and raw is not None:
             tokens = self.tokens[self._scored_rows()].clamp_(min=0)
@@ -60,16 +53,42 @@ class BatchSampler:
 
     def read(self) -> list[Sampled]:
         """Each row's token, or NO_TOKEN if none is possible, with its logprob if asked for."""
-        scores = dict(zip(self._alternatives, self._scores.read(), strict=True)) if self._scores else {}
-        return [(token, scores.get(row)) for row, token in enumerate(self._tokens().tolist())]
+        sampled: list[Sampled] = [(token, None) for token in self._tokens().tolist()]
+        for row, score in zip(self._alternatives, self._scores.read(), strict=True) if self._scores else ():
+            sampled[row] = sampled[row][0], score
+        return sampled
 
-    def _choose_on_host(self, logits: Tensor) -> Tensor:
-        weights = self._filter(self._backend.probabilities(logits, self._truncation))
-        return torch.from_numpy(np.array(self._backend.sample(weights, self._quantiles), np.int32))
 
-    def _choose_on_device(self, logits: Tensor) -> Tensor:
-        if not (self._truncation.temperature.any() or self._dynamic):  # no filter removes the only token
-            return sampling.choose_best(logits).int()
+class _RandomChoice:
+    """For a batch in which some row has a temperature."""
+
+    def __init__(self, backend: Backend, rows: list[Row], vocabulary: int, upload: Upload) -> None:
+        self._backend, params = backend, [sampler.params for sampler, _ in rows]
+        self._truncation = Truncation(
+            temperature=np.array([each.temperature * (each.temperature >= COLDEST) for each in params], np.float32),
+            top_k=np.array([each.top_k if 0 < each.top_k < vocabulary else 0 for each in params], np.int32),
+            top_p=np.array([each.top_p for each in params], np.float32),
+            min_p=np.array([each.min_p for each in params], np.float32),
+        )
+        uniforms = [sampler.uniforms(len(guessed)) if sampler.is_random else (0.0, 0.0) for sampler, guessed in rows]
+        self._quantiles = np.array([quantile for quantile, _ in uniforms])
+        self._settings = [upload.add(column) for column in (*self._truncation, self._quantiles)]
+        self._dynamic = {row: each for row, each in enumerate(params) if each.dynatemp_max}
+        self._filters = [
+            (row, *active)
+            for row, (sampler, _) in enumerate(rows)
+            if sampler.filters and sampler.is_random
+            for active in filters.active_filters(sampler.params, uniforms[row][1])
+        ]
+
+    def choose(self, logits: Tensor) -> Tensor:
+        for row, params in self._dynamic.items():
+            bounds = params.dynatemp_min, params.dynatemp_max
+            temperature = filters.dynamic_temperature(logits[row], *bounds, params.dynatemp_exponent)
+            self._settings[0]()[row] = temperature * (temperature >= COLDEST)  # on the host, that is the array itself
+        if not self._backend.queues_work:
+            weights = self._filter(self._backend.probabilities(logits, self._truncation))
+            return torch.from_numpy(np.array(self._backend.sample(weights, self._quantiles), np.int32))
         *settings, quantiles = (ticket() for ticket in self._settings)
         weights = sampling.probabilities(logits, *settings, ranks=sampling.needs_ranking(self._truncation))
         return sampling.sample(self._filter(weights), quantiles).int()
@@ -78,3 +97,11 @@ class BatchSampler:
         for row, keeps, setting in self._filters:
             weights[row] *= keeps(weights[row] / weights[row].sum(), setting)
         return weights
+
+
+def _choose_best_on_host(logits: Tensor) -> Tensor:
+    """One pass over the logits. NumPy takes a NaN for the maximum, so a row with one gets no token."""
+    values = logits.cpu().numpy()
+    tokens = values.argmax(1).astype(np.int32)
+    tokens[~np.isfinite(values[np.arange(len(tokens)), tokens])] = NO_TOKEN
+    return torch.from_numpy(tokens).to(logits.device)

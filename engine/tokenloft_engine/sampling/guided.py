@@ -30,6 +30,10 @@ class Guide:
         """Nothing may follow."""
         return self._matcher.is_stopped()
 
+    @property
+    def may_end(self) -> bool:
+        return self._matcher.is_accepting()
+
     def allowed(self) -> NDArray[np.uint8]:
         """A bit for each token, lowest first."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)

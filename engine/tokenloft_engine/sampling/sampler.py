@@ -1,58 +1,76 @@
 """What one sequence's history and parameters mean for its next token. All of it is worked out on the host."""
 
 import hashlib
-import math
 import secrets
 import struct
-from typing import TYPE_CHECKING, NamedTuple
+from functools import cached_property
 
-from tokenloft_engine.sampling import penalties
+import numpy as np
+
+from tokenloft_engine.sampling.masks import Guidance
+from tokenloft_engine.sampling.penalties import Amounts, OutputCounts, Repeats
+from tokenloft_engine.sampling_params import MAX_BAD_WORD_TOKENS
 from tokenloft_engine.scheduling.sequence import Sequence
+from tokenloft_engine.token_tables import Tokens, as_tokens
 
-if TYPE_CHECKING:
-    from tokenloft_engine.sampling.guided import Guide
+COLDEST = 1e-5  # below this, dividing by the temperature overflows and the result is greedy anyway
 
 
 class Sampler:
+    """`guessed` is always the draft tokens between the sequence's end and the token that is being sampled."""
+
     def __init__(self, sequence: Sequence, eos_ids: frozenset[int]) -> None:
-        request = sequence.request
-        self.sequence, self.params = sequence, request.params
-        self.end_ids = self.params.stop_token_ids | (frozenset() if self.params.ignore_eos else eos_ids)
-        self.guide: Guide | None = request.grammar.start() if request.grammar else None
-        self._seed = secrets.randbits(64) if self.params.seed is None else self.params.seed
+        request, params = sequence.request, sequence.request.params
+        self.sequence, self.params = sequence, params
+        self.eos_ids = eos_ids | params.extra_eos_ids if params.extra_eos_ids else eos_ids
+        self.guide = request.grammar and Guidance(request.grammar, request.tenant, params.extra_eos_ids)
+        self._seed = params.seed
+
+        # A step looks no further at a row for which these are false.
+        self.counts_output = bool(params.presence_penalty or params.frequency_penalty)
+        penalizes = self.counts_output or params.repetition_penalty != 1 or params.dry_multiplier
+        restricts = self.guide or params.allowed_token_ids or params.bad_words or params.min_tokens
+        self.adjusts = bool(penalizes or restricts or params.logit_bias)
+        cuts = params.top_a or params.eta_cutoff or params.epsilon_cutoff or params.xtc_probability
+        self.filters = bool(cuts or params.tfs < 1 or params.typical_p < 1)
+        self.is_random = params.temperature >= COLDEST or params.dynatemp_max > 0
 
     def uniforms(self, ahead: int) -> tuple[float, float]:
         """Two numbers in [0, 1) that depend only on the seed and the position, so batching cannot change a sample."""
-        place = f"{self._seed}/{self.sequence.request.choice}/{self.sequence.generated + ahead}"
+        if self._seed is None:
+            self._seed = secrets.randbits(64)
+        place = f"{self._seed}/{self.sequence.request.choice}/{len(self.sequence.output) + ahead}"
         first, second = struct.unpack("<QQ", hashlib.blake2b(place.encode(), digest_size=16).digest())
         return (first >> 11) / 2**53, (second >> 11) / 2**53
 
-    def repetitions(self, guessed: tuple[int, ...]) -> dict[int, float]:
+    def repetitions(self, guessed: tuple[int, ...]) -> Amounts:
         """From CTRL (Keskar et al.): every token seen so far, prompt included, becomes less likely by this factor."""
-        return dict.fromkeys(self._tokens_from(self.sequence.virtual, guessed), self.params.repetition_penalty)
+        tokens = np.concatenate([self.sequence.prompt.distinct_tokens, self._counts.after(guessed)[0]])
+        return tokens, np.full(len(tokens), self.params.repetition_penalty, np.float32)
 
-    def shifts(self, guessed: tuple[int, ...]) -> dict[int, float]:
-        """What biases and the other penalties add to each token's logit."""
-        params, sequence, losses = self.params, self.sequence, []
-        if params.presence_penalty or params.frequency_penalty:
-            output = self._tokens_from(sequence.prompt_end, guessed)
-            losses.append(penalties.occurrence_penalties(output, params.presence_penalty, params.frequency_penalty))
-        if params.dry_multiplier:
-            losses.append(penalties.dry_penalties(self._tokens_from(sequence.virtual, guessed), params))
-        if sequence.generated + len(guessed) < params.min_tokens and not (self.guide and self.guide.complete):
-            losses.append(dict.fromkeys(self.end_ids, math.inf))
-        shifts = dict(params.logit_bias)
-        for amounts in losses:
-            for token, amount in amounts.items():
-                shifts[token] = shifts.get(token, 0) - amount
-        return shifts
+    def occurrence_losses(self, guessed: tuple[int, ...]) -> Amounts:
+        """OpenAI's two penalties, which count generated tokens only."""
+        tokens, counts = self._counts.after(guessed)
+        return tokens, counts * np.float32(self.params.frequency_penalty) + np.float32(self.params.presence_penalty)
 
-    def _tokens_from(self, start: int, guessed: tuple[int, ...]) -> list[int]:
-        return [*self.sequence.tokens[start:], *guessed]
+    def dry_losses(self, guessed: tuple[int, ...]) -> Amounts:
+        return self._repeats.after(guessed)
+
+    def bans(self, guessed: tuple[int, ...]) -> list[Tokens]:
+        """The tokens that would complete a bad word, or end the output too early."""
+        params, output = self.params, self.sequence.output
+        bans = params.tables.bad_endings((*output[-MAX_BAD_WORD_TOKENS:], *guessed)) if params.bad_words else []
+        if len(output) + len(guessed) < params.min_tokens and not (self.guide and self.guide.complete):
+            bans += [params.tables.stop_ids, as_tokens(() if params.ignore_eos else self.eos_ids)]
+        return bans
+
+    @cached_property
+    def _counts(self) -> OutputCounts:
+        return OutputCounts(self.sequence)
+
+    @cached_property
+    def _repeats(self) -> Repeats:
+        return Repeats(self.sequence)
 
 
-class Row(NamedTuple):
-    """One row of logits to sample from."""
-
-    sampler: Sampler
-    guessed: tuple[int, ...] = ()  # the draft tokens between the sequence's end and this row's token
+Row = tuple[Sampler, tuple[int, ...]]  # one row of logits to sample from, with its guessed tokens

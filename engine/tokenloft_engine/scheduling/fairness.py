@@ -3,27 +3,28 @@
 Each tenant's counter grows by the tokens computed for it, divided by its weight, and the lowest counter goes next.
 """
 
-from bisect import insort
+from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
+from operator import attrgetter
 
 from tokenloft_engine.scheduling.sequence import Sequence
 
 LEAD = 64  # how far a counter may get ahead of a waiting tenant's before it has to give up running sequences
 TIME_SLICE = 32  # tokens that a sequence generates before a lead alone can pre-empt it, so that turns make progress
+RECOMPUTE_SHARE = 0.25  # of a tenant's tokens, how many may be computed again because of pre-emption
 
-
-def turn(sequence: Sequence) -> tuple[int, int]:
-    """Orders sequences within a tenant."""
-    return sequence.request.priority, sequence.arrival
+_TURN = attrgetter("turn")
 
 
 @dataclass(eq=False)
 class Account:
     weight: float
     counter: float
-    waiting: list[Sequence] = field(default_factory=list)  # both in turn order
+    # The tokens that may still be thrown away by pre-empting its sequences. It is negative after forced pre-emptions.
+    credit: float = 0.0
+    waiting: list[Sequence] = field(default_factory=list)  # both are in the order of `Sequence.turn`
     running: list[Sequence] = field(default_factory=list)
 
     @property
@@ -31,76 +32,92 @@ class Account:
         """Lower is owed more."""
         return self.counter, len(self.running) / self.weight
 
+    def charge(self, sequence: Sequence, up_to: int) -> None:
+        if (tokens := up_to - sequence.charged) > 0:
+            sequence.charged = up_to
+            self.counter += tokens / self.weight
+            self.credit += tokens * RECOMPUTE_SHARE
+
+    def surcharge(self, tokens: float) -> None:
+        """For work other than the computing of a token."""
+        self.counter += tokens / self.weight
+
 
 class Accounts:
+    """Iterating gives the accounts that have a sequence, the one that is owed most first."""
+
     def __init__(self) -> None:
-        self._accounts: dict[str, Account] = {}
-        self._arrivals = count()
+        self.by_tenant: dict[str, Account] = {}
+        self.running_count = 0
+        self._idle_counters: dict[str, float] = {}
+        self._arrivals = count(1)
         self._clock = 0.0  # the counter of the tenant that last left the queue
 
     def __iter__(self) -> Iterator[Account]:
-        return iter(self._accounts.values())
+        return iter(sorted(self.by_tenant.values(), key=attrgetter("standing")))
 
     @property
     def running(self) -> list[Sequence]:
-        return [sequence for account in self for sequence in account.running]
-
-    @property
-    def busy(self) -> bool:
-        return any(account.waiting or account.running for account in self)
+        return [sequence for account in self.by_tenant.values() for sequence in account.running]
 
     def of(self, sequence: Sequence) -> Account:
-        return self._accounts[sequence.request.tenant]
+        return self.by_tenant[sequence.request.tenant]
 
     def enqueue(self, sequence: Sequence) -> None:
         """A tenant with nothing waiting got all that it asked for, so its counter is lifted: idling earns nothing."""
-        sequence.arrival = sequence.arrival or next(self._arrivals) + 1
-        floor = min((account.counter for account in self if account.waiting), default=self._clock)
-        account = self._accounts.setdefault(sequence.request.tenant, Account(sequence.request.weight, floor))
-        account.weight = sequence.request.weight
+        request, account = sequence.request, self.by_tenant.get(sequence.request.tenant)
+        sequence.turn = request.priority, sequence.turn[1] or next(self._arrivals)
+        if account is None:
+            account = Account(request.weight, self._idle_counters.pop(request.tenant, 0.0))
+            self.by_tenant[request.tenant] = account
+        account.weight = request.weight
         if not account.waiting:
+            floor = min((each.counter for each in self.by_tenant.values() if each.waiting), default=self._clock)
             account.counter = max(account.counter, floor)
-        insort(account.waiting, sequence, key=turn)
+        insort(account.waiting, sequence, key=_TURN)
 
     def start_running(self, sequence: Sequence) -> None:
         account = self.of(sequence)
-        account.waiting.remove(sequence)
-        insort(account.running, sequence, key=turn)
+        _move(sequence, account.waiting, account.running)
+        sequence.running, self.running_count = True, self.running_count + 1
         self._clock = max(self._clock, account.counter)
 
     def stop_running(self, sequence: Sequence) -> None:
         account = self.of(sequence)
-        account.running.remove(sequence)
-        insort(account.waiting, sequence, key=turn)
+        _move(sequence, account.running, account.waiting)
+        sequence.running, self.running_count = False, self.running_count - 1
 
     def remove(self, sequence: Sequence) -> None:
         account = self.of(sequence)
-        (account.running if sequence in account.running else account.waiting).remove(sequence)
-        if not self.busy:
-            self._accounts.clear()  # nobody is competing, so nobody is owed anything
-
-    def charge(self, sequence: Sequence, up_to: int) -> None:
-        account = self.of(sequence)
-        account.counter += max(0, up_to - sequence.charged) / account.weight
-        sequence.charged = max(sequence.charged, up_to)
+        _move(sequence, account.running if sequence.running else account.waiting)
+        sequence.running, self.running_count = False, self.running_count - sequence.running
+        if not (account.waiting or account.running):
+            self._idle_counters[sequence.request.tenant] = self.by_tenant.pop(sequence.request.tenant).counter
+        if not self.by_tenant:  # nobody is competing, so nobody is owed anything
+            self._idle_counters.clear()
 
     def least_owed(self) -> Sequence:
         """The running sequence to give up first when the cache is full."""
-        paused = (sequence for sequence in self.running if sequence.paused)
-        richest = max((account for account in self if account.running), key=lambda account: account.standing)
-        return next(paused, richest.running[-1])
+        richest = [account for account in self if account.running][-1]
+        return next((sequence for sequence in self.running if sequence.paused), richest.running[-1])
 
     def preemptible_for(self, claimant: Account) -> Iterator[Sequence]:
-        """The running sequences that have to make way for `claimant`, in the order in which they do."""
-        yield from (sequence for sequence in self.running if sequence.paused)
+        """The running sequences that fairness would have make way for `claimant`, in the order in which they do."""
+        yield from (sequence for sequence in self.running if sequence.length >= sequence.paused_at)
         claimants_share = (len(claimant.running) + 1) / claimant.weight
-        for account in sorted(self, key=lambda account: account.standing, reverse=True):
-            if account is claimant:
-                continue
+        for account in reversed(list(self)):
             lead, running = account.counter - claimant.counter, len(account.running)
+            if account is claimant or lead <= -LEAD:
+                continue
             for sequence in reversed(account.running):
-                over_share = running / account.weight > claimants_share and lead > -LEAD
-                had_its_turn = lead > LEAD and len(sequence.tokens) - sequence.admitted_at >= TIME_SLICE
-                if not sequence.paused and (over_share or had_its_turn):
+                over_share = running / account.weight > claimants_share
+                had_its_turn = sequence.borrowing or sequence.length - sequence.admitted_at >= TIME_SLICE
+                if not sequence.paused and (over_share or (lead > LEAD and had_its_turn)):
                     running -= 1
                     yield sequence
+
+
+def _move(sequence: Sequence, source: list[Sequence], target: list[Sequence] | None = None) -> None:
+    del source[bisect_left(source, sequence.turn, key=_TURN)]
+    if target is not None:
+        insort(target, sequence, key=_TURN)

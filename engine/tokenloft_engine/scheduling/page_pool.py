@@ -1,23 +1,23 @@
 """The KV cache's pages: who holds them, and which hold a prefix worth keeping."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class PagePool:
     """A page is in use (it has references), cached (it has only a hash) or blank. The last two are free.
 
-    A model with recurrent layers has a second pool, whose pages each hold one sequence's state.
+    Layers with a window have a pool of their own. So do recurrent layers, where a page holds one sequence's state.
     """
 
     def __init__(self, pages: int, page_size: int) -> None:
         self.pages, self.page_size = pages, page_size
         self.untouched = pages  # how many have never been allocated
-        self._references = [0] * pages
+        self.references = [0] * pages
         self._blank = list(reversed(range(pages)))  # a stack, so that memory already touched is used again first
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._page_of: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
+        self._hashes_of: dict[int, tuple[bytes, ...]] = {}  # of the whole page, or of its first tokens, or both
 
     @property
     def free(self) -> int:
@@ -32,8 +32,9 @@ class PagePool:
             self.untouched = min(self.untouched, self.pages - 1 - page)
         else:
             page, _ = self._cached.popitem(last=False)
-            del self._page_of[self._hash_of.pop(page)]
-        self._references[page] = 1
+            for page_hash in self._hashes_of.pop(page):
+                del self._page_of[page_hash]
+        self.references[page] = 1
         return page
 
     def find(self, page_hash: bytes) -> int | None:
@@ -42,26 +43,36 @@ class PagePool:
     def share(self, pages: Iterable[int]) -> None:
         for page in pages:
             self._cached.pop(page, None)
-            self._references[page] += 1
+            self.references[page] += 1
 
     def publish(self, page: int, page_hash: bytes) -> None:
-        """Offers a full, computed page to later sequences. It is never written again."""
+        """Offers a page to later sequences. The positions that the hash covers are never written again."""
         if page_hash not in self._page_of:
-            self._page_of[page_hash], self._hash_of[page] = page, page_hash
+            self._page_of[page_hash], self._hashes_of[page] = page, (*self._hashes_of.get(page, ()), page_hash)
 
-    def release(self, pages: list[int]) -> None:
+    def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # a sequence's tail is evicted before its head, which more prompts share
-            self._references[page] -= 1
-            if self._references[page]:
+            self.references[page] -= 1
+            if self.references[page]:
                 continue
-            if page in self._hash_of:
+            if page in self._hashes_of:
                 self._cached[page] = None
             else:
                 self._blank.append(page)
 
-    def free_after(self, released: Iterable[int], shared: Iterable[int]) -> int:
-        """How many pages would be free after releasing some references and taking others."""
-        change = Counter(shared)
-        change.subtract(released)
-        before = self._references
-        return self.free + sum((before[page] + more == 0) - (before[page] == 0) for page, more in change.items())
+
+class Shortfall:
+    """How many pages a sequence lacks in one pool, as the running sequences that would make way are counted off."""
+
+    def __init__(self, pool: PagePool, fresh: int, shared: list[int]) -> None:
+        """The sequence needs `fresh` pages of its own, and takes a reference to each of `shared`."""
+        self._references, self._change = pool.references, Counter(shared)
+        self.already_held = sum(map(bool, map(pool.references.__getitem__, shared)))  # by other sequences
+        self.pages = fresh + len(shared) - self.already_held - pool.free
+
+    def freed_by(self, pages: Iterable[int]) -> int:
+        return sum(self._references[page] + self._change[page] == 1 for page in pages)
+
+    def release(self, pages: Sequence[int]) -> None:
+        self.pages -= self.freed_by(pages)
+        self._change.subtract(pages)

@@ -1,61 +1,120 @@
 """A request as the scheduler sees it: some tokens, of which the first few are computed."""
 
-import hashlib
-import json
 import math
 from array import array
-from typing import NamedTuple
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 from tokenloft_engine.request import Request
+from tokenloft_engine.scheduling.costs import sampling_costs
+from tokenloft_engine.scheduling.prompt import Prompt, chain_hash
 
 
 class Sequence:
-    def __init__(self, request: Request, max_tokens: int, *, divisible: bool = True) -> None:
-        self.request = request
-        self.virtual = request.adapter.virtual_tokens if request.adapter else 0
-        self.tokens = [0] * self.virtual + list(request.prompt)  # the zeros stand for a prompt adapter's embeddings
-        self.prompt_end = len(self.tokens)
-        self.max_tokens = max_tokens
-        self.allowance = math.inf if request.allowance is None else request.allowance
-        self.divisible = divisible  # false for an encoder, whose tokens all attend to each other
-        # Outputs from this position on are still needed, so the prefix cache may not stand in for them.
-        self.needed_from: float = math.inf if divisible else 0
+    """What every step reads is kept in plain attributes, because a property costs a call for each sequence."""
 
+    def __init__(
+        self,
+        request: Request,
+        max_tokens: int,
+        *,
+        divisible: bool = True,
+        long_from: int | None = None,
+        prompt: Prompt | None = None,
+    ) -> None:
+        """`divisible` is false for an encoder, whose tokens all attend to each other and so must share one step.
+
+        With LongRoPE, a sequence that is longer than `long_from` uses the long factors at all of its positions.
+        """
+        self.request, self.prompt = request, prompt or Prompt(request)
+        self.prompt.choices += 1
+        self.output = array("i")
+        self.virtual, self.prompt_end = self.prompt.virtual, self.prompt.length
+        self.length = self.prompt_end
+        self.max_tokens, self.divisible = max_tokens, divisible
+        self.long_from, self.position_offset = math.inf if long_from is None else long_from, 0
+        self.scores_prompt = request.prompt_alternatives is not None
+        # Outputs from this position on are still needed, so the prefix cache may not stand in for them.
+        self.needed_from = self.prompt.unscored_from if self.scores_prompt else math.inf if divisible else 0
+
+        self.allowance: float = 0
+        self.paused_at = math.inf  # the length at which it waits for more allowance
+        self.paused_steps = 0  # how long it has been waiting for that while it runs
+        self.extend(math.inf if request.allowance is None else request.allowance)
+
+        # What its sampling options add to the work of a step, in tokens: a fixed part, and a part for each position.
+        self.sampling_cost, self.history_cost = sampling_costs(request.params)
+        self.passed_over = 0  # steps in a row that left it out because of its tenant's extra work
+
+        self.running = False
+        self.loaded = False  # its adapter is in its slot and its images are encoded
+        self.borrowing = False  # it runs in room that another tenant is owed but cannot use yet
         self.computed = 0
-        self.pages: list[int] = []
-        self.adapter_slot = 0
+        self.capacity: float = 0  # up to this length it needs no more pages
+        self.pages = array("i")
+        self.page_copy: tuple[int, int] | None = None  # (source, target): its first step begins with this copy
+        self.window_pages = array("i")  # of the layers with a window, from page number `window_start` on
+        self.window_start = 0
         # For recurrent layers: where the state after `computed` tokens is, and where the next step will write one.
         self.state_slots: tuple[int | None, int | None] = None, None
-        self.cached_tokens: int | None = None
-        self.arrival = 0
-        self.charged = 0  # the furthest it has been computed: doing that again after pre-emption is free
-        self.admitted_at = 0  # its length when it last started running
+        self.adapter_slot = 0
+        self.prepared: Future[Any] | None = None  # the encoding of its images
 
-        identity = json.dumps([request.tenant, request.adapter and request.adapter.digest, request.cache_salt])
-        self._hashes = [hashlib.sha256(identity.encode()).digest()]
+        self.turn = request.priority, 0  # orders a tenant's sequences: by priority, and then by arrival
+        self.cached_tokens: int | None = None
+        self.scheduled_at: float | None = None
+        self.admitted_at = 0  # its length when it last started running
+        self.charged = 0  # the furthest that it has been computed; computing that part again is not charged
+        self.expected_loss = 0  # after pre-emption: how many of its tokens were expected to need computing again
+        self._hashes: list[bytes] = []  # of the pages that reach beyond the prompt
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - self.prompt_end
+        return self.length - self.prompt_end
 
     @property
     def uncomputed(self) -> int:
-        return len(self.tokens) - self.computed
+        return self.length - self.computed
 
     @property
     def paused(self) -> bool:
-        return self.allowance <= self.generated < self.max_tokens
+        return self.length >= self.paused_at
+
+    @property
+    def outgrew_short_factors(self) -> bool:
+        return self.length > self.long_from and not self.position_offset
+
+    def append(self, token: int) -> None:
+        self.output.append(token)
+        self.length += 1
+
+    def slice(self, start: int, end: int) -> "array[int]":
+        prompt_end = self.prompt_end
+        if start >= prompt_end:
+            return self.output[start - prompt_end : end - prompt_end]
+        return self.prompt.tokens[start:end] + self.output[: max(0, end - prompt_end)]
+
+    def extend(self, tokens: float) -> None:
+        self.allowance += tokens
+        self.paused_at = self.prompt_end + self.allowance if self.allowance < self.max_tokens else math.inf
+        self.paused_steps = 0
+
+    def end_at_allowance(self) -> None:
+        self.max_tokens, self.paused_at = int(self.allowance), math.inf
+
+    def use_long_factors(self) -> None:
+        """Every key changes with them, so the pages get new hashes."""
+        self.position_offset, self._hashes = int(self.long_from), []
 
     def page_hash(self, index: int, page_size: int) -> bytes:
-        """Identifies a full page by everything that its keys and values depend on."""
-        while (page := len(self._hashes) - 1) <= index:
-            tokens = array("i", self.tokens[page * page_size : (page + 1) * page_size])
-            self._hashes.append(hashlib.sha256(self._hashes[-1] + tokens.tobytes()).digest())
-        return self._hashes[index + 1]
-
-    def drop_last_token(self, page_size: int) -> None:
-        self.tokens.pop()
-        del self._hashes[len(self.tokens) // page_size + 1 :]
+        shared = self.prompt_end // page_size
+        hashes = self.prompt.hashes(min(index + 1, shared), page_size, self.position_offset)
+        if index < shared:
+            return hashes[index + 1]
+        for start in range((shared + len(self._hashes)) * page_size, (index + 1) * page_size, page_size):
+            previous, end = (self._hashes or hashes)[-1], start + page_size
+            self._hashes.append(chain_hash(previous, self.slice(start, end), self.prompt.images_within(start, end)))
+        return self._hashes[index - shared]
 
 
 class Chunk(NamedTuple):
@@ -68,4 +127,4 @@ class Chunk(NamedTuple):
 
     @property
     def reaches_end(self) -> bool:
-        return self.end == len(self.sequence.tokens)
+        return self.end == self.sequence.length

@@ -13,9 +13,9 @@ class StateSlots:
     def __init__(self, pool: PagePool, page_size: int) -> None:
         self._pool, self._page_size = pool, page_size
 
-    def resumable_pages(self, sequence: Sequence, cached_pages: int) -> int:
-        """How many of the pages that the cache has for this sequence are followed by a saved state."""
-        return next((pages for pages in range(cached_pages, 0, -1) if self._saved(sequence, pages) is not None), 0)
+    def has(self, page_hash: bytes) -> bool:
+        """Whether the state at the end of that page is saved."""
+        return self._pool.find(page_hash) is not None
 
     def chunk_end(self, sequence: Sequence, end: int) -> int:
         """Moves the end of a prompt's chunk back to a page's edge, where there is one, so that its state is saved."""

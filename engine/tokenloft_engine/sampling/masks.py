@@ -1,0 +1,95 @@
+"""Makes grammar masks off the engine's thread, since a grammar can take far longer than the model for one token."""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from tokenloft_engine.sampling.guided import Grammar, Guide
+
+WAIT_SECONDS = 0.005  # the longest that a step waits for masks; sequences whose masks are late are sampled later
+_THREADS = 4
+_TURN_SECONDS = 0.005  # after this long, a tenant lets the tenants that wait for a thread go first
+
+
+class Guidance:
+    """One sequence's grammar and its next mask. Between being requested and `is_made`, a worker owns the guide."""
+
+    def __init__(self, grammar: "Grammar", tenant: str, extra_eos_ids: Collection[int]) -> None:
+        self._grammar, self.tenant, self._extra_eos_ids = grammar, tenant, extra_eos_ids
+        self._guide: Guide | None = None  # a queued sequence does not need its own copy of the grammar yet
+        self._made: NDArray[np.uint8] | None = None
+        self.is_requested = self.is_made = self.is_abandoned = False
+        self.complete = False  # nothing may follow
+        self.failure: Exception | None = None
+        # A bit for each token, lowest first. Only the engine's thread sets it, so it does not change within a step.
+        self.mask: NDArray[np.uint8] | None = None
+
+    def make_mask(self) -> None:
+        try:
+            guide = self._guide = self._guide or self._grammar.start()
+            bits, self.complete = guide.allowed(), guide.complete
+            if self._extra_eos_ids and guide.may_end:
+                bits = bits.copy()
+                for token in self._extra_eos_ids:
+                    bits[token // 8] |= 1 << token % 8
+            self._made = bits
+        except Exception as error:
+            self.failure = error
+        self.is_made = True
+
+    def collect(self) -> None:
+        self.mask = self._made
+
+    def advance(self, token: int) -> None:
+        assert self._guide
+        self.mask = self._made = None
+        self.is_requested = self.is_made = False
+        self._guide.advance(token)
+        self.complete = self._guide.complete
+
+
+class MaskWorkers:
+    """A tenant has one thread at most, so its slow grammars delay only its own sequences."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="grammar")
+        self._drained = threading.Condition()
+        self._queues: dict[str, deque[Guidance]] = {}  # of the tenants that have a thread or wait for one
+
+    def fetch(self, wanted: Collection[Guidance]) -> None:
+        """Sets `mask` for those that are quick. A tenant that is still busy with earlier masks is not waited for."""
+        with self._drained:
+            behind = set(self._queues)
+            for guidance in wanted:
+                if not guidance.is_requested:
+                    guidance.is_requested = True
+                    if guidance.tenant not in self._queues:
+                        self._queues[guidance.tenant] = deque()
+                        self._threads.submit(self._take_turn, guidance.tenant)
+                    self._queues[guidance.tenant].append(guidance)
+            self._drained.wait_for(lambda: self._queues.keys() <= behind, WAIT_SECONDS)
+        for guidance in wanted:
+            if guidance.is_made:
+                guidance.collect()
+
+    def _take_turn(self, tenant: str) -> None:
+        deadline = time.monotonic() + _TURN_SECONDS
+        while time.monotonic() < deadline:
+            with self._drained:
+                if not self._queues[tenant]:
+                    del self._queues[tenant]
+                    self._drained.notify()
+                    return
+                guidance = self._queues[tenant].popleft()
+            if not guidance.is_abandoned:
+                guidance.make_mask()
+        with contextlib.suppress(RuntimeError):  # the interpreter is shutting down
+            self._threads.submit(self._take_turn, tenant)

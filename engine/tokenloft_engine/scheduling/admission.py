@@ -1,0 +1,232 @@
+"""Moves sequences between waiting and running, and gives them or takes back their pages and adapter slots."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from enum import Enum, auto
+from itertools import chain, islice
+from typing import Any
+
+from tokenloft_engine.scheduling.adapter_slots import AdapterSlots
+from tokenloft_engine.scheduling.caches import Caches, Prefix
+from tokenloft_engine.scheduling.costs import IMAGE_COST
+from tokenloft_engine.scheduling.fairness import Account, Accounts
+from tokenloft_engine.scheduling.preemption import Claim, likely_pages
+from tokenloft_engine.scheduling.sequence import Chunk, Sequence
+
+Prepare = Callable[[Sequence], Future[Any] | None]
+
+_LOOK_AHEAD = 512  # how far down a queue a sequence with no adapter is looked for
+_ENCODING_AT_ONCE = 2  # sequences of one tenant, so that another tenant's images wait for no more than these
+_PAGES_A_STEP = 2048  # a failed search for victims is repeated so seldom that it examines about this many
+
+
+class Refusal(Enum):
+    NO_ROOM = auto()  # other sequences hold what it needs
+    NOT_NOW = auto()  # the reason lies with the tenant's own sequences
+
+
+class Admission:
+    def __init__(
+        self, caches: Caches, slots: AdapterSlots, max_running: int, step_tokens: int, prepare: Prepare | None
+    ) -> None:
+        self.caches, self._slots, self._prepare = caches, slots, prepare
+        self._max_running, self._step_tokens = max_running, step_tokens
+        self.foreground, self.background = Accounts(), Accounts()
+        self.scheduled: dict[Sequence, Chunk] = {}  # this and the next describe the step that is being planned
+        self.pages_in_progress: set[bytes] = set()
+        self.preemptions = self.prompt_tokens = self.cached_tokens = 0
+        self._parked: set[Sequence] = set()  # paused and not running: they must not hold up their tenant's queue
+        self._loading: dict[Sequence, None] = {}  # running, and not known to be loaded
+        self._step = 0
+        self._next_search: dict[Sequence, int] = {}
+
+    @property
+    def running_count(self) -> int:
+        return self.foreground.running_count + self.background.running_count
+
+    def accounts_of(self, sequence: Sequence) -> Accounts:
+        return self.background if sequence.request.background else self.foreground
+
+    def enqueue(self, sequence: Sequence) -> None:
+        if sequence.paused:
+            self._parked.add(sequence)
+        else:
+            self.accounts_of(sequence).enqueue(sequence)
+
+    def resume(self, sequence: Sequence) -> None:
+        if sequence in self._parked:
+            self._parked.remove(sequence)
+            self.enqueue(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        self._next_search.pop(sequence, None)
+        if sequence in self._parked:
+            self._parked.remove(sequence)
+            return
+        if sequence.running:
+            self._release(sequence)
+        self.accounts_of(sequence).remove(sequence)
+
+    def begin_step(self) -> None:
+        self._step += 1
+        self.scheduled.clear()
+        self.pages_in_progress.clear()
+        for sequence in list(self._loading):
+            self._note_if_loaded(sequence)
+
+    def check_loading(self) -> Iterator[tuple[Sequence, BaseException]]:
+        for sequence in list(self._loading):
+            prepared, failure = sequence.prepared, self._slots.failure(sequence.adapter_slot)
+            if failure := failure or (prepared.exception() if prepared and prepared.done() else None):
+                yield sequence, failure
+
+    def grow(self, sequence: Sequence) -> None:
+        """Finds pages for the next chunk, at the cost of whoever is owed least: possibly this very sequence."""
+        while sequence.running and not sequence.paused:
+            if sequence.outgrew_short_factors:
+                self._stop_running(sequence)
+            elif self.caches.grow(sequence):
+                return
+            else:
+                self.preempt((self.background if self.background.running_count else self.foreground).least_owed())
+
+    def admit(self, account: Account, borrowing: bool) -> Sequence | Refusal:
+        """Starts the tenant's next sequence. One with no adapter may pass those that only lack an adapter slot."""
+        if not account.waiting or (borrowing and account.credit < 0):
+            return Refusal.NOT_NOW
+        first = account.waiting[0]
+        outcome = self._try(first, account, borrowing)
+        if outcome is Refusal.NO_ROOM and not self._slots.can_pin(first.request.adapter):
+            plain = next((each for each in islice(account.waiting, _LOOK_AHEAD) if not each.request.adapter), None)
+            if plain and self._try(plain, account, borrowing) is plain:
+                return plain
+        return outcome
+
+    def preempt(self, sequence: Sequence, expected_loss: int = 0) -> None:
+        """Its full pages stay in the prefix cache until they are needed, so coming back is often cheap."""
+        self.preemptions += 1
+        self._debit(sequence, expected_loss)
+        sequence.expected_loss = expected_loss
+        self._stop_running(sequence)
+
+    def _try(self, sequence: Sequence, account: Account, borrowing: bool) -> Sequence | Refusal:
+        if sequence.paused:  # it was pre-empted, and then a late sample used up its allowance
+            self._park(sequence)
+            return Refusal.NOT_NOW
+        too_many, has_slot = self.running_count + 1 - self._max_running, self._slots.can_pin(sequence.request.adapter)
+        may_search = not borrowing and self._step >= self._next_search.get(sequence, 0)
+        if (too_many > 0 or not has_slot) and not (may_search and any(self._candidates(sequence, account))):
+            return Refusal.NO_ROOM
+        if sequence.scores_prompt:
+            sequence.needed_from = max(sequence.needed_from, sequence.prompt.unscored_from)
+            if sequence.needed_from < math.inf and sequence.prompt.is_being_scored:
+                return Refusal.NOT_NOW
+        if sequence.outgrew_short_factors:
+            sequence.use_long_factors()
+        if sequence.request.images and self._encoding_for(sequence.request.tenant) >= _ENCODING_AT_ONCE:
+            return Refusal.NOT_NOW
+        if account.credit < 0 and not self._has_room_to_grow(sequence, account):
+            return Refusal.NOT_NOW
+        if (prefix := self.caches.find_prefix(sequence, self.pages_in_progress)) is None:
+            return Refusal.NOT_NOW
+
+        shortfalls = self.caches.shortfalls(sequence, prefix)
+        if too_many > 0 or not has_slot or any(shortfall.pages > 0 for shortfall in shortfalls):
+            claim = Claim(sequence, self.accounts_of(sequence), self.caches, shortfalls, self._step_tokens)
+            if not (may_search and self._make_room(sequence, account, claim, too_many)):
+                return Refusal.NO_ROOM
+        self._start_running(sequence, prefix, borrowing)
+        return sequence
+
+    def _encoding_for(self, tenant: str) -> int:
+        return sum(each.prepared is not None and each.request.tenant == tenant for each in self._loading)
+
+    def _has_room_to_grow(self, sequence: Sequence, account: Account) -> bool:
+        """A tenant whose sequences have crowded each other out starts no more than are likely to fit as they grow."""
+        if all(each.paused for each in account.running):
+            return True
+        size, running = self.caches.page_size, self.accounts_of(sequence).running
+        growth = sum(max(0, likely_pages(each, size) - len(each.pages)) for each in running if not each.paused)
+        return growth + likely_pages(sequence, size) <= self.caches.pool.free
+
+    def _candidates(self, sequence: Sequence, account: Account) -> Iterator[Sequence]:
+        yielding = self.accounts_of(sequence).preemptible_for(account)
+        if not sequence.request.background:
+            yielding = chain(reversed(self.background.running), yielding)
+        # A prompt that this step already pays for keeps running.
+        return (each for each in yielding if each.uncomputed == 1 or each not in self.scheduled)
+
+    def _make_room(self, sequence: Sequence, account: Account, claim: Claim, too_many: int) -> bool:
+        """Pre-empts as few as let `sequence` in, or none if all that may be pre-empted would not be enough."""
+        candidates, has_slot = list(self._candidates(sequence, account)), self._slots.can_pin(sequence.request.adapter)
+        if not has_slot:
+            holders = self._slots.holders_of_one(candidates)
+            has_slot = bool(holders) and all(map(claim.take, holders))
+        if not (has_slot and claim.take_from(candidates, too_many)):
+            self._next_search[sequence] = self._step + claim.pages_examined // _PAGES_A_STEP
+            return False
+        claim.settle()
+        for victim, loss in claim.victims.items():
+            self.preempt(victim, loss)
+        return True
+
+    def _start_running(self, sequence: Sequence, prefix: Prefix, borrowing: bool) -> None:
+        self.caches.start(sequence, prefix)
+        self._debit(sequence, max(0, sequence.charged - sequence.computed) - sequence.expected_loss)
+        sequence.charged, sequence.expected_loss = max(sequence.charged, sequence.computed), 0
+        sequence.admitted_at, sequence.borrowing = sequence.length, borrowing
+        sequence.adapter_slot = self._slots.pin(sequence.request.adapter)
+        if sequence.request.images and self._prepare:
+            sequence.prepared = self._prepare(sequence)
+            start = max(sequence.charged - sequence.virtual, 0)
+            tokens = sum(image.end - image.start for image in sequence.request.images if image.end > start)
+            self.accounts_of(sequence).of(sequence).surcharge(tokens * IMAGE_COST)
+        if sequence.scores_prompt and sequence.needed_from < math.inf:
+            sequence.prompt.is_being_scored = True
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = max(0, len(prefix.pages) * self.caches.page_size - sequence.virtual)
+            sequence.scheduled_at = time.monotonic()
+            self.prompt_tokens += len(sequence.request.prompt)
+            self.cached_tokens += sequence.cached_tokens
+        self.accounts_of(sequence).start_running(sequence)
+        self._loading[sequence] = None
+        self._note_if_loaded(sequence)
+
+    def _note_if_loaded(self, sequence: Sequence) -> None:
+        prepared = sequence.prepared
+        has_images = not prepared or (prepared.done() and not prepared.exception())
+        if has_images and self._slots.is_loaded(sequence.adapter_slot):
+            sequence.loaded = True
+            del self._loading[sequence]
+        else:  # its other choices wait for it, or each of them would compute the prompt
+            self.pages_in_progress.update(
+                self.caches.hashes_filled(sequence, sequence.computed + self.caches.page_size)
+            )
+
+    def _debit(self, sequence: Sequence, tokens: int) -> None:
+        """Credit is limited to a cache's worth, so that a calm hour does not pay for a later hour of recomputing."""
+        account, pool = self.accounts_of(sequence).of(sequence), self.caches.pool
+        account.credit = min(account.credit, pool.pages * pool.page_size) - tokens
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        self.scheduled.pop(sequence, None)
+        self._release(sequence)
+        self.accounts_of(sequence).stop_running(sequence)
+        if sequence.paused:
+            self._park(sequence)
+
+    def _park(self, sequence: Sequence) -> None:
+        self.accounts_of(sequence).remove(sequence)
+        self._parked.add(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        self.caches.release(sequence)
+        self._slots.unpin(sequence.adapter_slot)
+        self._loading.pop(sequence, None)
+        if sequence.prepared:
+            sequence.prepared.cancel()
+        if sequence.scores_prompt:  # no other choice runs until the scores are complete
+            sequence.prompt.is_being_scored = False
+        sequence.adapter_slot, sequence.prepared, sequence.loaded = 0, None, False

@@ -1,0 +1,153 @@
+"""All that a running sequence holds in the caches: pages, pages of layers with a window, and recurrent state."""
+
+from array import array
+from collections.abc import Container, Iterator
+from typing import NamedTuple
+
+from tokenloft_engine.scheduling.page_pool import PagePool, Shortfall
+from tokenloft_engine.scheduling.sequence import Sequence
+from tokenloft_engine.scheduling.state_slots import StateSlots
+from tokenloft_engine.scheduling.window_pages import WindowPages
+
+_WORTH_COPYING = 4  # tokens
+
+
+class Prefix(NamedTuple):
+    """The start of a sequence that is found in the cache."""
+
+    pages: list[int]
+    window_pages: list[int]
+    tail: int | None = None  # another choice's page with the rest of the prompt. Each choice writes to a copy of it.
+
+
+class Caches:
+    """A sequence starts with pages for all of its tokens. In the window pool it has them only for its next chunk."""
+
+    def __init__(self, pool: PagePool, states: PagePool | None, windows: WindowPages | None, max_chunk: int) -> None:
+        self.pool, self.page_size, self.windows, self._max_chunk = pool, pool.page_size, windows, max_chunk
+        self.states = states and StateSlots(states, pool.page_size)
+
+    def find_prefix(self, sequence: Sequence, in_progress: Container[bytes]) -> Prefix | None:
+        """None if more of it is being computed in this very step. The last token is always left to compute."""
+        pages, hashes = [], []
+        for index in range(int(min(sequence.length - 1, sequence.needed_from)) // self.page_size):
+            page_hash = sequence.page_hash(index, self.page_size)
+            page = self.pool.find(page_hash)
+            if page_hash in in_progress and (page is None or self.states or self.windows):
+                return None
+            if page is None:
+                break
+            pages.append(page)
+            hashes.append(page_hash)
+
+        whole = len(pages) == (sequence.length - 1) // self.page_size and sequence.needed_from >= sequence.length
+        if whole and (tail_hash := self._tail_hash(sequence)):
+            tail = self.pool.find(tail_hash)
+            return None if tail is None and tail_hash in in_progress else Prefix(pages, [], tail)
+        count, has_window = len(pages), self.windows and self.windows.resumable(hashes)
+        while count and (
+            (has_window and not has_window[count - 1]) or (self.states and not self.states.has(hashes[count - 1]))
+        ):
+            count -= 1
+        return Prefix(pages[:count], self.windows.find(hashes[:count]) if self.windows else [])
+
+    def shortfalls(self, sequence: Sequence, prefix: Prefix) -> list[Shortfall]:
+        """What a sequence lacks in order to start: in the main pool, and then in the window pool if there is one."""
+        cached = len(prefix.pages)
+        shortfalls = [Shortfall(self.pool, self.pool.pages_for(sequence.length) - cached, prefix.pages)]
+        if self.windows:
+            fresh = self.pool.pages_for(self._horizon(sequence, cached * self.page_size)) - cached
+            shortfalls.append(Shortfall(self.windows.pool, fresh, prefix.window_pages))
+        return shortfalls
+
+    def start(self, sequence: Sequence, prefix: Prefix) -> None:
+        self.pool.share(prefix.pages)
+        sequence.pages, sequence.computed = array("i", prefix.pages), len(prefix.pages) * self.page_size
+        if self.windows:
+            self.windows.start(sequence, prefix.window_pages)
+        if self.states:
+            self.states.start(sequence)
+        # The source is held until it has been copied. Without a page to spare for that, the tail is computed.
+        if prefix.tail is not None and self.pool.free > self.pool.pages_for(sequence.length) - len(prefix.pages):
+            self.pool.share([prefix.tail])
+            sequence.pages.append(target := self.pool.allocate())
+            sequence.page_copy, sequence.computed = (prefix.tail, target), sequence.length - 1
+        self.grow(sequence)
+
+    def grow(self, sequence: Sequence, draft: int = 0) -> bool:
+        """Gives it the pages for its next chunk and for `draft` tokens more, if there are that many free."""
+        pool, windows = self.pool, self.windows
+        missing = pool.pages_for(sequence.length + draft) - len(sequence.pages)
+        in_window = windows.missing(sequence, self._horizon(sequence, sequence.computed) + draft) if windows else 0
+        if missing > pool.free or (windows and in_window > windows.pool.free):
+            return False
+        sequence.pages.extend([pool.allocate() for _ in range(missing)])
+        held = len(sequence.pages)
+        if windows:
+            sequence.window_pages.extend([windows.pool.allocate() for _ in range(in_window)])
+            held = min(held, sequence.window_start + len(sequence.window_pages))
+        sequence.capacity = held * self.page_size
+        if not sequence.position_offset:
+            sequence.capacity = min(sequence.capacity, sequence.long_from)
+        return True
+
+    def chunk_end(self, sequence: Sequence, budget: int) -> int:
+        """Where its next chunk ends. Only an image that cannot be cut takes it beyond the budget."""
+        end = min(sequence.length, sequence.computed + budget)
+        return sequence.prompt.chunk_end(self.states.chunk_end(sequence, end) if self.states else end)
+
+    def hashes_filled(self, sequence: Sequence, end: int) -> Iterator[bytes]:
+        """What other sequences will find of its prompt once it has been computed up to `end`."""
+        if sequence.divisible:
+            for index in range(sequence.computed // self.page_size, min(end, sequence.prompt_end) // self.page_size):
+                yield sequence.page_hash(index, self.page_size)
+            if end >= sequence.prompt_end and (tail_hash := self._tail_hash(sequence)):
+                yield tail_hash
+
+    def record(self, sequence: Sequence, start: int) -> None:
+        """After the positions from `start` to `sequence.computed` have been computed."""
+        if self.states:
+            self.states.advance(sequence)
+        for index in range(start // self.page_size, sequence.computed // self.page_size) if sequence.divisible else ():
+            self.pool.publish(sequence.pages[index], page_hash := sequence.page_hash(index, self.page_size))
+            if self.windows:
+                self.windows.publish(sequence, index, page_hash)
+        if self.windows:
+            self.windows.advance(sequence)
+        if sequence.computed == sequence.prompt_end and (tail_hash := self._tail_hash(sequence)):
+            self.pool.publish(sequence.pages[(sequence.computed - 1) // self.page_size], tail_hash)
+        self._end_copy(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        self._end_copy(sequence)
+        self.pool.release(sequence.pages)
+        if self.windows:
+            self.windows.release(sequence)
+        if self.states:
+            self.states.release(sequence)
+        sequence.pages, sequence.computed, sequence.capacity = array("i"), 0, 0
+
+    def loss(self, sequence: Sequence, evicted_pages: int) -> int:
+        """About how many tokens a pre-empted sequence computes again, if that many of its pages are evicted."""
+        if evicted_pages and (self.states or self.windows):  # it can resume only at its end, which is evicted first
+            return sequence.computed
+        kept = sequence.computed // self.page_size - evicted_pages
+        if self.states:  # states are saved only within prompts
+            kept = min(kept, (sequence.prompt_end - 1) // self.page_size)
+        return sequence.computed - max(0, kept) * self.page_size
+
+    def _tail_hash(self, sequence: Sequence) -> bytes | None:
+        """Only for choices that have yet to generate, and only where one page holds all that a position needs."""
+        if sequence.prompt.choices == 1 or sequence.generated or self.states or self.windows or not sequence.divisible:
+            return None
+        if (sequence.length - 1) % self.page_size < _WORTH_COPYING:
+            return None
+        return sequence.prompt.tail_hash(self.page_size, sequence.position_offset)
+
+    def _end_copy(self, sequence: Sequence) -> None:
+        if sequence.page_copy:
+            self.pool.release(sequence.page_copy[:1])
+            sequence.page_copy = None
+
+    def _horizon(self, sequence: Sequence, computed: int) -> int:
+        return sequence.prompt.chunk_end(min(sequence.length, computed + self._max_chunk))
