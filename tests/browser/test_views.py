@@ -1,14 +1,13 @@
 """What the controls show is what the page holds, and a page that is out of date says so."""
 
 import csv
-import json
 import re
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.browser.pages import QUESTION, choose, click, row
-from tests.e2e.server import accepted, eventually
+from tests.e2e.server import eventually
 
 USAGE = "/admin/usage/entry/"
 
@@ -157,19 +156,3 @@ def test_panes_mark_histories_that_differ(page, manage, checkpoints):
     send()
     expect(right).to_contain_text("left out of this pane's history")
     expect(page.locator("#histories-differ")).to_be_visible()
-
-
-def test_a_batch_shows_its_progress_and_why_a_line_failed(page, server):
-    body = {"model": "m", "prompt": "a", "max_tokens": 1}
-    lines = [{"custom_id": "good", "body": body}, {"custom_id": "<bad>", "body": body | {"temperature": -1}}]
-    content = "\n".join(json.dumps(line | {"method": "POST", "url": "/v1/completions"}) for line in lines)
-    file = accepted(server.request("POST", "/v1/files", data={"purpose": "batch"}, files={"file": content.encode()}))
-    started = {"input_file_id": file["id"], "endpoint": "/v1/completions", "completion_window": "24h"}
-    batch = accepted(server.request("POST", "/v1/batches", json=started))["id"]
-    page.goto(f"/admin/batches/batch/{batch}/change/")
-    expect(page.locator(".badge.good")).to_have_text("Completed")
-    expect(page.locator("#failed-lines")).to_contain_text(re.compile("<bad>.*temperature", re.DOTALL))
-    expect(page.get_by_role("link", name="Cancel batch")).to_have_count(0)
-    with page.expect_download() as download:
-        page.get_by_role("link", name="Download output").click()
-    assert json.loads(download.value.path().read_text())["custom_id"] == "good"

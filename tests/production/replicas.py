@@ -81,9 +81,9 @@ class Replica(Server):
 
 
 @contextlib.contextmanager
-def worker(home, env):
+def worker(home, env, *flags):
     home.mkdir(exist_ok=True)
-    process = _start([*MANAGE, "worker"], home, env, home / "worker.log")
+    process = _start([*MANAGE, "worker", *flags], home, env, home / "worker.log")
     try:
         yield process
     finally:

@@ -8,6 +8,7 @@ from django.core.management import CommandError, call_command
 
 from tests.e2e.server import ADMIN_KEY, accepted, eventually, refusal
 from tests.production.replicas import ENDLESS, Replica, manage
+from tokenloft_apps.operations import tables
 from tokenloft_apps.tenants.models import Project
 
 
@@ -105,3 +106,8 @@ def test_a_backup_of_a_later_version_names_it(backup):
     with pytest.raises(CommandError, match=r"the version that made it, 9\.9"):
         call_command("restore", backup, replace=True)
     assert names() == ["after"]
+
+
+def test_no_table_of_a_backup_refers_to_one_that_is_left_out():
+    kept = set(tables.all_tables())
+    assert {field.related_model for table in kept for field in table._meta.concrete_fields} <= {None, *kept}

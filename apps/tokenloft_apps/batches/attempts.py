@@ -7,7 +7,6 @@ from functools import partial
 from django.db import Error
 
 from tokenloft_apps import database
-from tokenloft_apps.adapters import lookup
 from tokenloft_apps.batches import lines
 from tokenloft_apps.batches.lines import Answer, Claim
 from tokenloft_apps.errors import ApiError
@@ -18,9 +17,6 @@ from tokenloft_apps.inference.calls.completions import CompletionCall
 from tokenloft_apps.inference.calls.embeddings import EmbeddingCall
 from tokenloft_apps.inference.queues import Ticket, get_queues
 from tokenloft_apps.inference.wire.parsing import invalid, parse
-from tokenloft_apps.registry import replicas
-from tokenloft_apps.registry.models import ServedModel
-from tokenloft_apps.registry.replicas import SERVER_ID
 from tokenloft_apps.registry.runtime import get_runtime
 from tokenloft_apps.responses.call import ResponseCall
 from tokenloft_engine import Delta
@@ -41,7 +37,6 @@ class Attempt:
     def __init__(self, claim: Claim, on_admission: Callable[[], None] | None) -> None:
         self._claim, self._on_admission = claim, on_admission
         self._admitted = False
-        self._model: str | None = None
 
     async def run(self) -> float:
         """Returns how long the batch should wait before it starts another line."""
@@ -65,7 +60,7 @@ class Attempt:
         claim.batch.caller.require_scope("inference")
         ticket.reserve(len(claim.body))
         call = call_type(await parse(claim.body, call_type.body_type, ticket), claim.request_id)
-        call.in_batch, self._model = True, call.body.model
+        call.in_batch = True
         if isinstance(call, StreamingCall) and call.body.stream:
             raise invalid("stream", "a request in a batch cannot be streamed.")
         await call.look_up(claim.batch.caller)
@@ -89,7 +84,7 @@ class Attempt:
         elif is_our_fault and claim.failures + 1 < MAX_FAILURES:
             await database.write(lines.release, claim.line_id, claim.request_id, True)
             return 0
-        elif is_our_fault or not await self._will_pass(error):
+        elif is_our_fault or not _is_temporary(error):
             await database.write(lines.answer, claim, Answer.of(claim, error.status, error.body()))
             return 0
         await database.write(lines.release, claim.line_id, claim.request_id)
@@ -97,23 +92,7 @@ class Attempt:
             return 0
         return float(error.headers.get("retry-after-ms", 0)) / 1000 or RETRY_SECONDS
 
-    async def _will_pass(self, error: ApiError) -> bool:
-        if error.code == "model_not_found":
-            return await database.read(self._is_only_served_elsewhere)
-        return error.status in (429, 503) and error.headers.get("x-should-retry") != "false"
 
-    def _is_only_served_elsewhere(self) -> bool:
-        """Whether another replica has the model and this one does not, as during a rolling update that adds it."""
-        caller, name = self._claim.batch.caller, self._model or ""
-        adapter = lookup.find_now(caller.project_id, name)
-        base = adapter.base_model if adapter else name
-        served = {
-            first_name
-            for replica in replicas.alive()
-            for first_name, state in replica.models.items()
-            if replica.id != SERVER_ID
-            and state["status"] in ("loading", "ready")
-            and not get_runtime().find(first_name)
-        }
-        models = ServedModel.objects.filter(name__in=served, enabled=True)
-        return any(base in model.names and caller.may_use_any((name, *model.names)) for model in models)
+def _is_temporary(error: ApiError) -> bool:
+    """A rate, a full queue, or a model that is loading or that only other replicas hold."""
+    return error.status in (429, 503) and error.headers.get("x-should-retry") != "false"

@@ -42,16 +42,18 @@ def no_such_file(file_id: str, param: str = "file_id") -> ApiError:
     return ApiError(404, f"There is no file {file_id[:80]!r}.", param=param)
 
 
-def require_room(project_id: str, adding: int, param: str | None = None, *, is_counted: bool = False) -> None:
-    """The quota counts files that are still being written, and the answers that unfinished batches have so far.
-
-    `is_counted` says that `adding` is already among those.
-    """
+def stored_bytes(project_id: str) -> int:
+    """What the quota counts: files, also those still being written, and the answers of unfinished batches so far."""
     own = _unexpired().filter(project_id=project_id).exclude(purpose=File.Purpose.TRAINING_STATE)
-    stored = own.aggregate(size=Sum("size", default=0))
     unfinished = Batch.objects.filter(is_open=True, project_id=project_id).exclude(status=F("ending"))
-    held = stored["size"] + unfinished.aggregate(size=Sum("answers_size", default=0))["size"]
-    quotas.require_room("files", held - adding * is_counted, adding, settings.MAX_FILE_BYTES_PER_PROJECT, param)
+    sums = own.aggregate(size=Sum("size", default=0)), unfinished.aggregate(size=Sum("answers_size", default=0))
+    return sum(int(each["size"]) for each in sums)
+
+
+def require_room(project_id: str, adding: int, param: str | None = None, *, is_counted: bool = False) -> None:
+    """`is_counted` says that `stored_bytes` already includes `adding`."""
+    held = stored_bytes(project_id) - adding * is_counted
+    quotas.require_room("files", held, adding, settings.MAX_FILE_BYTES_PER_PROJECT, param)
 
 
 def upload(project_id: str, purpose: str, filename: str, content: IO[bytes], life_seconds: int | None) -> File:
@@ -101,7 +103,8 @@ def open_content(file: File) -> IO[bytes]:
 
 def hold(file_id: str) -> None:
     """Keeps the content in storage until `release`, even if the file is deleted or expires."""
-    File.objects.filter(id=file_id).update(holds=F("holds") + 1)
+    if not _unexpired().filter(id=file_id).update(holds=F("holds") + 1):
+        raise no_such_file(file_id)  # it was deleted since the caller found it
 
 
 def release(file_id: str) -> None:

@@ -20,7 +20,7 @@ from tokenloft_apps.registry.models import Replica
 from tokenloft_apps.tenants.authentication import caller_of
 from tokenloft_apps.tenants.caller import Caller
 
-_KEY_STATES = {"revoked": "was revoked", "expired": "has expired", "archived": "belongs to an archived project"}
+KEY_STATES = {"revoked": "was revoked", "expired": "has expired", "archived": "belongs to an archived project"}
 
 
 class RunningBatch(NamedTuple):
@@ -62,7 +62,7 @@ def running_batches() -> list[RunningBatch]:
 
 
 def claim_next(batch: RunningBatch, server_id: str, request_id: str) -> Claim | None:
-    if problem := _KEY_STATES.get(batch.key_state):
+    if problem := KEY_STATES.get(batch.key_state):
         stop(batch.id, ApiError(401, f"The API key that made this batch {problem}.", code="invalid_api_key"))
         return None
     row = _change(

@@ -5,6 +5,7 @@ from tokenloft_apps.dashboard.pages import (
     alerts,
     audit,
     batches,
+    fine_tuning,
     invitations,
     keys,
     models,
@@ -13,4 +14,16 @@ from tokenloft_apps.dashboard.pages import (
     users,
 )
 
-__all__ = ["adapters", "alerts", "audit", "batches", "invitations", "keys", "models", "projects", "usage", "users"]
+__all__ = [
+    "adapters",
+    "alerts",
+    "audit",
+    "batches",
+    "fine_tuning",
+    "invitations",
+    "keys",
+    "models",
+    "projects",
+    "usage",
+    "users",
+]

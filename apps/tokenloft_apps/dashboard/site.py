@@ -16,6 +16,7 @@ _NAVIGATION = {
     "Serving": [
         ("Models", "deployed_code", "registry.ServedModel"),
         ("Adapters", "tune", "adapters.Adapter"),
+        ("Fine-tuning", "model_training", "finetuning.Job"),
         ("Batches", "stacks", "batches.Batch"),
     ],
     "Access": [

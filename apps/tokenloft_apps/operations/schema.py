@@ -27,11 +27,7 @@ def unknown_among(migrations: Iterable[Migration]) -> list[Migration]:
 
 def tables_at(migrations: list[Migration]) -> list[tables.Table]:
     """The tables that a backup holds, as they were when just these migrations had been applied."""
-    live = {model._meta.model_name for model in tables._LIVE}
-    models = MigrationLoader(None).project_state(migrations).apps.get_models(include_auto_created=True)
-    return [
-        each for each in models if each._meta.managed and not each._meta.proxy and each._meta.model_name not in live
-    ]
+    return tables.all_tables(MigrationLoader(None).project_state(migrations).apps)
 
 
 @contextmanager

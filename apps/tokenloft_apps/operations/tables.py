@@ -11,10 +11,12 @@ from itertools import islice
 from typing import Any
 
 from django.apps import apps
+from django.apps.registry import Apps
 from django.core.management.color import no_style
 from django.db import connection, transaction
 from django.db.models import Field, Model
 
+from tokenloft_apps.finetuning.models import TrainingWorkerSighting
 from tokenloft_apps.operations.models import WorkerSighting
 from tokenloft_apps.registry.models import Replica
 
@@ -22,14 +24,14 @@ Table = type[Model]
 
 CHUNK_ROWS = 200  # few, because a stored response can be megabytes
 
-
-def all_tables() -> list[Table]:
-    """The join tables too, and not the record of who is running."""
-    models = apps.get_models(include_auto_created=True)
-    return [each for each in models if each._meta.managed and not each._meta.proxy and each not in _LIVE]
+# A backup holds every table of every app but these, which say who is running now.
+_LIVE = {table._meta.label for table in (Replica, WorkerSighting, TrainingWorkerSighting)}
 
 
-_LIVE = (Replica, WorkerSighting)
+def all_tables(registry: Apps = apps) -> list[Table]:
+    """Those that a backup holds, join tables included. `registry` may be that of an earlier schema."""
+    metas = (model._meta for model in registry.get_models(include_auto_created=True))
+    return [meta.model for meta in metas if meta.managed and not meta.proxy and meta.label not in _LIVE]
 
 
 @contextmanager

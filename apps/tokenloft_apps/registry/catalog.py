@@ -7,6 +7,11 @@ from typing import TypedDict
 from tokenloft_apps.registry.statuses import ModelStatus
 
 
+def in_any_layer(module: str) -> str:
+    """model.layers.7.mlp.up_proj becomes model.layers.*.mlp.up_proj."""
+    return ".".join("*" if part.isdigit() else part for part in module.split("."))
+
+
 class ModelFacts(TypedDict):
     """What only loading a model can tell. It is stored on the model's row, for processes that have no engine for it."""
 
@@ -14,10 +19,13 @@ class ModelFacts(TypedDict):
     revision: str | None  # the hub's commit
     fingerprint: str
     shapes: str  # equal for two models whose matrices have the same names and sizes
+    lora_targets: list[str]  # the modules that a LoRA can change, as `in_any_layer` writes them
     generates: bool
     max_model_len: int
     max_lora_rank: int
     chat_template: str | None  # the text that replaces the model's own
+    tool_call_parser: str | None
+    reasoning_parser: str | None
     dtype: str
     quantization: str | None
 

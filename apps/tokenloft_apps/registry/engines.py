@@ -17,7 +17,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from tokenloft_apps.registry.catalog import ModelFacts
+from tokenloft_apps.registry.catalog import ModelFacts, in_any_layer
 from tokenloft_engine import EngineConfig, ModelError
 
 if TYPE_CHECKING:
@@ -114,11 +114,14 @@ def _facts(source: str, files: Path, config: EngineConfig, engine: "Engine") -> 
         source=str(local.resolve()) if local.exists() else source,
         revision=None if local.exists() else _commit_of(files),
         fingerprint=engine.fingerprint,
-        shapes=_described(getattr(engine.adapters, "shapes", {})),
+        shapes=_described(engine.adapters.shapes),
+        lora_targets=sorted(set(map(in_any_layer, engine.adapters.shapes))),
         generates=engine.generates,
         max_model_len=engine.max_model_len,
         max_lora_rank=config.max_lora_rank,
         chat_template=config.chat_template or (engine.vision.chat_template if engine.vision else None),
+        tool_call_parser=config.tool_call_parser,
+        reasoning_parser=config.reasoning_parser,
         dtype=config.dtype,
         quantization=config.quantization,
     )

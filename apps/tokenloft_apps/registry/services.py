@@ -124,10 +124,13 @@ class LoadedFacts(NamedTuple):
     revision: str | None
     fingerprint: str
     shapes: str
+    lora_targets: list[str]
     generates: bool
     max_model_len: int
     max_lora_rank: int
     chat_template: str | None
+    tool_call_parser: str | None
+    reasoning_parser: str | None
     dtype: str
     quantization: str | None
 

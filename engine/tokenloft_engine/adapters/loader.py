@@ -36,6 +36,16 @@ class AdapterLoader:
         if model.generates:
             self._reserve(config.max_loras + 1)
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, int]]:
+        """The outputs and inputs of each matrix that a LoRA can change, by its module's name."""
+        tables = {each.name: (each.table.outputs, each.table.inputs) for each in self._embeddings}
+        return tables | {
+            name: (columns.stop - columns.start, linear.matrix.inputs)
+            for linear in self._linears
+            for name, columns in linear.columns.items()
+        }
+
     def parse(self, config: bytes, weights: bytes) -> AdapterWeights:
         """Checks the contents of PEFT's two files against this model. Any thread may call it."""
         return fit(self._model, AdapterConfig(config), _read_tensors(weights), self._config.max_lora_rank)

@@ -19,6 +19,7 @@ from tokenloft_apps.adapters import residency
 from tokenloft_apps.adapters.services import add_flag_adapter
 from tokenloft_apps.batches.dispatcher import BatchDispatcher
 from tokenloft_apps.errors import ApiError
+from tokenloft_apps.finetuning.trainers import ServerTrainer
 from tokenloft_apps.inference import pipeline
 from tokenloft_apps.operations.duties import Duties
 from tokenloft_apps.registry import placement
@@ -39,6 +40,7 @@ class Service:
         self._flags, self._runtime = flags, runtime
         self._sweeper: asyncio.Task[None] | None = None
         self._batches: BatchDispatcher | None = None
+        self._trainer = ServerTrainer()
         self._config, self._adapters = configuration.replica_config(flags), configuration.flag_adapters(flags)
         runtime.options = Options(**{field.name: getattr(flags, field.name) for field in fields(Options)})
         self._supervisor = Supervisor(runtime, self._config)
@@ -59,11 +61,13 @@ class Service:
         await _write_patiently(partial(welcome, self._flags, self._runtime.catalog.default))
         self._runtime.started = True
         self._batches = BatchDispatcher(self._runtime, max_running_lines=self._config.engine.max_num_seqs)
+        self._trainer.start()
 
     def drain(self) -> None:
         self._runtime.draining = True
 
     async def stop(self) -> None:
+        await asyncio.to_thread(self._trainer.stop)
         if self._batches:
             await self._batches.stop()
         if self._sweeper:

@@ -5,6 +5,7 @@ from typing import Any
 from tokenloft.settings.adapters import *
 from tokenloft.settings.batches import *
 from tokenloft.settings.core import *
+from tokenloft.settings.finetuning import *
 from tokenloft.settings.limits import *
 from tokenloft.settings.logins import *
 

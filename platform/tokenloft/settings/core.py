@@ -61,6 +61,7 @@ INSTALLED_APPS = [
     "tokenloft_apps.adapters",
     "tokenloft_apps.responses",
     "tokenloft_apps.batches",
+    "tokenloft_apps.finetuning",
     "tokenloft_apps.operations",
     "tokenloft_apps.dashboard",
     "unfold.apps.BasicAppConfig",

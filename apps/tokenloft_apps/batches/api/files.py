@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from django.db import connection
 from django.db.models import QuerySet
 from django.http import FileResponse
 from drf_spectacular.utils import extend_schema
@@ -14,6 +13,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from tokenloft_apps.batches import files
+from tokenloft_apps.batches.downloads import file_response
 from tokenloft_apps.batches.models import FILE_LIFE_SECONDS, File
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.paging import NewestFirstQuery, list_of, page_by_age
@@ -48,10 +48,6 @@ class FileObject(Schema):
     status = constant("processed")
     created_at = UnixTime()
     expires_at = UnixTime(allow_null=True)
-
-
-class _Download(FileResponse):
-    block_size = 256 * 2**10  # each block is a trip to another thread
 
 
 class _MayUseFiles(BasePermission):
@@ -121,11 +117,4 @@ class FileContentView(APIView):
 
     @extend_schema(responses={(200, "application/octet-stream"): bytes})
     def get(self, request: Request, file_id: str) -> FileResponse:
-        file = _find(request, file_id)
-        connection.close()  # or a slow download would keep it from the pool
-        return _Download(
-            files.open_content(file),
-            as_attachment=True,
-            filename=file.filename,
-            content_type="application/octet-stream",
-        )
+        return file_response(_find(request, file_id))

@@ -4,15 +4,18 @@ from typing import Any
 
 from django import forms
 from django.conf import settings
-from django.contrib import admin
+from django.contrib import admin, messages
+from django.contrib.admin.utils import unquote
 from django.db.models import Q, QuerySet
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.shortcuts import redirect
 from django.template.defaultfilters import filesizeformat
 from django.template.loader import render_to_string
+from django.urls import URLPattern
 from django.utils import timezone
 from unfold import widgets
 
-from tokenloft_apps.adapters import lookup, services, uploads
+from tokenloft_apps.adapters import downloads, lookup, services, uploads
 from tokenloft_apps.adapters.api import base_for
 from tokenloft_apps.adapters.lookup import ResolvedAdapter
 from tokenloft_apps.adapters.models import MAX_NAME_LENGTH, Adapter
@@ -21,6 +24,7 @@ from tokenloft_apps.dashboard.base import Command, ProjectAdminBase, actor_of, i
 from tokenloft_apps.dashboard.fields import Text
 from tokenloft_apps.dashboard.filters import ProjectFilter
 from tokenloft_apps.dashboard.labels import label_projects
+from tokenloft_apps.errors import ApiError
 from tokenloft_apps.registry.runtime import get_runtime
 from tokenloft_apps.tenants.authentication import caller_of
 from tokenloft_apps.tenants.models import DEFAULT_PROJECT_ID, ApiKey, Project
@@ -190,6 +194,17 @@ class AdapterAdmin(ProjectAdminBase):
             return cells.two_lines(f"{sums['requests']:,} requests", f"{sums['tokens']:,} tokens")
 
         return [*self.list_display, use]
+
+    def get_urls(self) -> list[URLPattern]:
+        return [self.route("<path:object_id>/download/", self._download_view, "download"), *super().get_urls()]
+
+    def _download_view(self, request: HttpRequest, object_id: str) -> HttpResponseBase:
+        adapter = self.get_object(request, unquote(object_id))
+        try:
+            return downloads.zip_response(ResolvedAdapter.of(adapter))
+        except ApiError as refusal:
+            messages.error(request, refusal.message)
+            return redirect(self.url("change", adapter))
 
     def panel(self, request: HttpRequest, row: Adapter) -> str:
         return render_to_string(

@@ -1,0 +1,1 @@
+"""Fine-tuning jobs: from a file of example chats to a private LoRA adapter."""

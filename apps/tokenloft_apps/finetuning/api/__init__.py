@@ -1,0 +1,1 @@
+"""`/v1/fine_tuning`, as OpenAI defines it."""
