@@ -20,6 +20,10 @@ logger = logging.getLogger(__name__)
 _STOPPED = "The engine has stopped."
 _TICKS = 10
 _LAST_STEP_SECONDS = 10.0
+# Waking a request, and writing to its socket, costs several times what a token does. So when very many run at once,
+# the deltas between a request's first and its last are gathered, and requests are woken about this often in all.
+WAKES_A_SECOND = 4000
+_LONGEST_GATHERING_SECONDS = 0.1
 
 
 class Job:
@@ -31,6 +35,7 @@ class Job:
         self._unfinished = {request_id: index for index, request_id in enumerate(self._ids)}
         self._pending: list[tuple[int, Delta]] = []
         self._arrived = asyncio.Event()
+        self._has_begun = False
 
     async def __aiter__(self) -> AsyncIterator[list[tuple[int, Delta]]]:
         while self._unfinished or self._pending:
@@ -53,11 +58,20 @@ class Job:
     def fail(self, index: int, message: str) -> None:
         self._owner.call(partial(self._engine.cap, self._ids[index], message))
 
-    def deliver(self, delta: Delta) -> None:
+    def deliver(self, delta: Delta) -> bool:
+        """Returns whether the delta waits for `wake`. The job's first never does, nor a request's last."""
         self._pending.append((self._unfinished[delta.request_id], delta))
         if delta.finish_reason:
             del self._unfinished[delta.request_id]
+        elif self._has_begun:
+            return True
+        self._has_begun = True
         self._arrived.set()
+        return False
+
+    def wake(self) -> None:
+        if self._pending:
+            self._arrived.set()
 
 
 class _Turn(NamedTuple):
@@ -82,6 +96,9 @@ class EngineLoop:
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._turns: dict[Engine, _Turn] = {}  # of the busy engines; touched only on the thread
         self._unsent: list[Delta] = []  # touched only on the thread
+        self._gathering: set[Job] = set()  # those whose deltas wait for the next wake
+        self._next_wake_at = 0.0
+        self._wake_timer: asyncio.TimerHandle | None = None
         self.alive = True
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
@@ -195,9 +212,21 @@ class EngineLoop:
     def _deliver(self, deltas: list[Delta]) -> None:
         for delta in deltas:
             if job := self._jobs.get(delta.request_id):  # not if a thread that was given up has come back
-                job.deliver(delta)
-                if delta.finish_reason:
+                if job.deliver(delta):
+                    self._gathering.add(job)
+                elif delta.finish_reason:
                     del self._jobs[delta.request_id]
+        if self._gathering and self._wake_timer is None:
+            if self._event_loop.time() >= self._next_wake_at:
+                self._wake_gathering()
+            else:
+                self._wake_timer = self._event_loop.call_at(self._next_wake_at, self._wake_gathering)
+
+    def _wake_gathering(self) -> None:
+        jobs, self._gathering, self._wake_timer = self._gathering, set(), None
+        self._next_wake_at = self._event_loop.time() + min(len(jobs) / WAKES_A_SECOND, _LONGEST_GATHERING_SECONDS)
+        for job in jobs:
+            job.wake()
 
     def _give_up(self) -> None:
         self.alive = False

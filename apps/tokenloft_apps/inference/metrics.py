@@ -15,7 +15,7 @@ _first_token = Histogram(
     "tokenloft_time_to_first_token_seconds", "From a parsed request to its first output.", ["model"], buckets=_WAITS
 )
 _inter_token = Histogram(
-    "tokenloft_inter_token_latency_seconds", "Between two outputs of one request.", ["model"], buckets=_GAPS
+    "tokenloft_inter_token_latency_seconds", "Between two steps of one request.", ["model"], buckets=_GAPS
 )
 _duration = Histogram(
     "tokenloft_request_duration_seconds", "From a parsed request to its end.", ["model"], buckets=_WAITS
@@ -57,7 +57,8 @@ class Stopwatch:
         if self._observed:
             _queued.inc()
 
-    def output(self) -> None:
+    def output(self, steps: int) -> None:
+        """Under load, the outputs of several of the engine's `steps` arrive together."""
         now = time.monotonic()
         if self.first_output_at is None:
             self.first_output_at = now
@@ -65,7 +66,7 @@ class Stopwatch:
                 _queued.dec()
                 self._series.first_token.observe(now - self.started_at)
         elif self._observed:
-            self._series.inter_token.observe(now - self.last_output_at)
+            self._series.inter_token.observe((now - self.last_output_at) / steps)
         self.last_output_at = now
 
     def stop(self, outcome: str) -> None:

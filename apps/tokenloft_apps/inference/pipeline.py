@@ -44,7 +44,10 @@ async def run(caller: Caller, request_id: str, call: Call, ticket: Ticket | None
             held.enter_context(residency.in_use(target.adapter))
         with refusals(call.prompt_field):
             prepare = partial(_prepare, caller, request_id, call, target)
-            requests, rooms = await call.images.run_off_the_loop(ticket, prepare, call.prompt_field)
+            if call.is_quick:
+                requests, rooms = prepare()
+            else:
+                requests, rooms = await call.images.run_off_the_loop(ticket, prepare, call.prompt_field)
         kept_token_bytes = _reserve_memory(ticket, call, requests, rooms)
 
         admission = AdmissionRequest(
@@ -55,13 +58,15 @@ async def run(caller: Caller, request_id: str, call: Call, ticket: Ticket | None
             prompt_tokens=sum(len(request.prompt) for request in requests[:: call.choices]),
             max_tokens=rooms,
             batch=call.in_batch,
+            user=call.end_user,
+            reply_id=call.reply_id,
         )
         meter = await admit(caller, admission)
         try:
             allowed = [replace(each, allowance=tokens) for each, tokens in zip(requests, meter.allowances, strict=True)]
             job = get_runtime().loop.submit(target.base.engine, allowed)
         except EngineStoppedError:
-            await meter.settle("error", prompt_tokens=0)
+            await meter.settle("error", prompt_tokens=0, code="engine_stopped")
             raise engine_stopped() from None
         meter.attach(job)
         stopwatch.admitted(target.base.name)
@@ -100,7 +105,7 @@ def _prepare(caller: Caller, request_id: str, call: Call, target: Target) -> tup
     prompts, requests, rooms = call.prepare(), [], []
     for number, prompt in enumerate(prompts):
         request = replace(
-            prompt,
+            _with_default_limit(prompt, target),
             id=f"{request_id}-{number}-0",
             adapter=target.adapter.for_engine(target.base) if target.adapter else None,
             tenant=caller.project_id or "",
@@ -117,6 +122,15 @@ def _prepare(caller: Caller, request_id: str, call: Call, target: Target) -> tup
     if get_runtime().options.log_requests:
         _log(caller, request_id, target, requests)
     return requests, tuple(rooms)
+
+
+def _with_default_limit(request: Request, target: Target) -> Request:
+    """A model's default `max_tokens` is only a ceiling: the caller did not ask for it, so it never causes a refusal."""
+    params = request.params
+    if request.embed or params.max_tokens is not None or not (limit := target.sampling_defaults.get("max_tokens")):
+        return request
+    room = target.base.engine.max_model_len - target.virtual_tokens - len(request.prompt)
+    return replace(request, params=replace(params, max_tokens=max(min(int(limit), room), params.min_tokens, 1)))
 
 
 def _reserve_memory(ticket: Ticket, call: Call, requests: list[Request], rooms: tuple[int, ...]) -> int:

@@ -13,6 +13,7 @@ from tokenloft_apps.inference.queues import Ticket
 from tokenloft_apps.registry.runtime import get_runtime, unavailable
 from tokenloft_apps.usage.metering import Meter
 from tokenloft_engine import Delta, Request, merge
+from tokenloft_engine.request import CAPPED
 
 if TYPE_CHECKING:
     from tokenloft_engine import Job
@@ -39,6 +40,7 @@ class Run:
         self.headers, self.ticket, self.stopwatch, self.params = meter.headers, ticket, stopwatch, requests[0].params
         self.is_settled = False
         self.finish_reasons: set[str] = set()
+        self._code: str | None = None  # why it failed or was cut, for the ledger
         self._job, self._meter, self._choices = job, meter, choices
         self._background = requests[0].background
         self._prompt_lengths = [len(request.prompt) for request in requests[::choices]]
@@ -53,13 +55,16 @@ class Run:
 
     async def __aiter__(self) -> AsyncIterator[Deltas]:
         async for deltas in self._job:
+            running = self._unfinished
             self._count(deltas)
             if self._failed:
                 if sound := [(index, replace(delta, finish_reason=None)) for index, delta in deltas if delta.token_ids]:
                     yield sound  # they are billed, so a stream gets them
                 failure = next(delta.error for _, delta in deltas if delta.error is not None)
-                raise ApiError(500, failure, code="generation_failed") if get_runtime().alive else engine_stopped()
-            self.stopwatch.output()
+                error = ApiError(500, failure, code="generation_failed") if get_runtime().alive else engine_stopped()
+                self._code = error.code
+                raise error
+            self.stopwatch.output(steps=len(deltas) // running or 1)
             if self._is_out_of_memory:
                 deltas = [(index, _as_cut(delta)) for index, delta in deltas]
             elif self._generated * self._kept_token_bytes > self._reply_bytes_taken:
@@ -82,8 +87,10 @@ class Run:
 
     async def deliver(self, store: Callable[[], bool]) -> bool:
         """A batch's line is billed only here, in one transaction with `store`, and only if that returns true."""
-        usage = self.usage
-        return await self._meter.deliver(store, usage.cached_tokens, usage.prompt_tokens)
+        usage, waited = self.usage, self.stopwatch.queue_seconds
+        return await self._meter.deliver(
+            store, usage.cached_tokens, usage.prompt_tokens, queue_seconds=waited, code=self._code
+        )
 
     async def end(self) -> None:
         """Stops what is still running, and bills every token that was made."""
@@ -100,6 +107,8 @@ class Run:
                 self._unfinished -= 1
                 self._failed |= delta.error is not None
                 self.finish_reasons.add(delta.finish_reason)
+                if delta.finish_reason == "length" and delta.stop_reason == CAPPED:
+                    self._code = CAPPED
             if self.stopwatch.scheduled_at is None:
                 self.stopwatch.scheduled_at = delta.scheduled_at
             # Later choices find the first one's pages in the cache, which is no hit: the least of them counts.
@@ -113,13 +122,15 @@ class Run:
         size = self._generated * self._kept_token_bytes - self._reply_bytes_taken + _GROWTH_BYTES
         self._reply_bytes_taken += size
         if not self.ticket.grow(size):
-            self._is_out_of_memory = True
+            self._is_out_of_memory, self._code = True, OUT_OF_MEMORY
             self._job.abort()
 
     async def _settle(self, outcome: Literal["completed", "cancelled", "error"]) -> None:
         self.stopwatch.stop(outcome)
-        usage = self.usage
-        await self._meter.settle(outcome, usage.cached_tokens, usage.prompt_tokens)
+        usage, waited = self.usage, self.stopwatch.queue_seconds
+        await self._meter.settle(
+            outcome, usage.cached_tokens, usage.prompt_tokens, queue_seconds=waited, code=self._code
+        )
         self.is_settled = True
 
 

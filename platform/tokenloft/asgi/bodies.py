@@ -1,6 +1,7 @@
 """Limits on request bodies. The server calls the application at the headers, so a refusal costs no upload."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from django.conf import settings
@@ -9,12 +10,9 @@ from tokenloft.messages import Application, Message, Receive, Scope, Send, heade
 from tokenloft_apps.dashboard.sessions import logged_in_user
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.tenants.authentication import identify
+from tokenloft_apps.usage import refusals
 
 _FORM_BYTES = 16 * 2**10  # of a multipart body, beside its file
-
-
-def _too_large(limit: int) -> ApiError:
-    return ApiError(413, f"The body is larger than the {limit:,} bytes that this route takes.", code="body_too_large")
 
 
 async def _may_upload_adapters(scope: Scope) -> None:
@@ -47,10 +45,18 @@ class BodyLimits:
         """Return the route's limit, or refuse. Only the holder of a key or a login may send more than a small body."""
         limit, authorize = self._rule_for(scope)
         if length is not None and length > limit:
-            raise _too_large(limit)
+            raise await self._refusal(scope, limit)
         if authorize:
             await authorize(scope)
         return limit
+
+    async def _refusal(self, scope: Scope, limit: int) -> ApiError:
+        message = f"The body is larger than the {limit:,} bytes that this route takes."
+        error = ApiError(413, message, code="body_too_large")
+        if self.is_inference(scope):
+            with suppress(ApiError):  # only a known key's refusals are recorded
+                refusals.record(await identify(scope["headers"]), scope["request_id"], error, kind="")
+        return error
 
     def _rule_for(self, scope: Scope) -> tuple[int, Callable[[Scope], Awaitable[object]] | None]:
         if scope["method"] == "POST":
@@ -80,7 +86,7 @@ class BodyLimits:
                 return message
             if not (replied or refused):
                 refused = True
-                await send_error(send, _too_large(limit), scope["path"])
+                await send_error(send, await self._refusal(scope, limit), scope["path"])
             return {"type": "http.disconnect"}  # the one ending that every application already handles
 
         async def send_unless_refused(message: Message) -> None:

@@ -1,6 +1,7 @@
 """Listen, start, serve, drain, shut down."""
 
 import asyncio
+import gc
 import logging
 import resource
 import signal
@@ -14,6 +15,7 @@ from twisted.internet.error import CannotListenError
 
 from tokenloft.http_server.connection import Factory
 from tokenloft.http_server.dispatch import Server
+from tokenloft.http_server.transport import Transport
 from tokenloft.messages import Application
 
 logger = logging.getLogger(__name__)
@@ -21,6 +23,8 @@ logger = logging.getLogger(__name__)
 BACKLOG = 2048
 STALL_SECONDS = 60.0
 LAST_WORDS_SECONDS = 3.0
+# At Python's 700, the objects of every open request are walked again and again while it runs.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 class ListenError(SystemExit):
@@ -45,11 +49,13 @@ def run_server(
     server = Server(application, stall_seconds)
     factory = Factory(server)
     _allow_many_connections()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         listener = reactor.listenTCP(port, factory, BACKLOG, host)
     except (CannotListenError, OverflowError) as error:
         raise ListenError(f"Cannot listen on {host}:{port}: {getattr(error, 'socketError', error)}") from None
 
+    listener.transport = Transport
     lifecycle = _Lifecycle(server, factory, listener, startup, on_drain, shutdown, grace_seconds)
     loop = reactor._asyncioEventloop
     for number in (signal.SIGTERM, signal.SIGINT):

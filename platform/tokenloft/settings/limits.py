@@ -22,6 +22,7 @@ IMAGE_FETCH_SECONDS = number("TOKENLOFT_IMAGE_FETCH_SECONDS", 20.0, least=0.01) 
 
 STORE_RESPONSES = env.bool("TOKENLOFT_STORE_RESPONSES", True)
 RESPONSE_RETENTION_DAYS = number("TOKENLOFT_RESPONSE_RETENTION_DAYS", 30)
+MAX_RESPONSE_BYTES_PER_PROJECT = number("TOKENLOFT_MAX_RESPONSE_BYTES_PER_PROJECT", 10 * 2**30)
 LEDGER_RETENTION_DAYS = number("TOKENLOFT_LEDGER_RETENTION_DAYS", 400)  # 0 keeps every row
 
 # `tenants` holds the limits, but only `usage`, which is above it, knows how much of them is spent.

@@ -43,6 +43,7 @@ class Call(ABC):
     prompt_field: ClassVar[str] = "prompt"
     target: Target  # set by the pipeline before `prepare`
     in_batch = False
+    is_small = False  # whether its body was only a few lines of text
     stores = False  # whether `store` has anything to do
     extra_bytes = 0  # memory that the pipeline cannot tell from the engine's requests; set it by the end of `prepare`
 
@@ -61,6 +62,16 @@ class Call(ABC):
         return 1
 
     @property
+    def model_name(self) -> str | None:
+        """The base model's, once it is resolved, and until then what the caller wrote."""
+        return self.target.base.name if hasattr(self, "target") else self.body.model
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether `prepare` surely takes less time than a trip to a thread does, so that it runs on the event loop."""
+        return False
+
+    @property
     def end_user(self) -> str:
         """Who the project says is behind the request, for usage reports."""
         return self.body.end_user
@@ -74,7 +85,7 @@ class Call(ABC):
 
     @abstractmethod
     def prepare(self) -> list[Request]:
-        """A request for each prompt, to which the pipeline adds its id and owner. Runs off the event loop."""
+        """A request for each prompt, to which the pipeline adds its id and owner. It may run on any thread."""
 
     def prepared(self, requests: Sequence[Request]) -> None:  # noqa: B027
         """The pipeline's last word before admission: what `prepare` returned, as the engine will get it."""

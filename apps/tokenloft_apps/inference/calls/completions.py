@@ -22,6 +22,11 @@ class CompletionCall(GenerationCall):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
     takes_many_prompts = True
 
+    @property
+    def is_quick(self) -> bool:
+        body = self.body
+        return self.is_small and isinstance(body.prompt, str) and body.n == 1 and body.guidance() is None
+
     def prepare(self) -> list[Request]:
         body, engine, limit = self.body, self.target.base.engine, self.body.token_limit
         body.refuse("suffix")

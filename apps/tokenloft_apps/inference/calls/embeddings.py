@@ -52,6 +52,10 @@ class EmbeddingCall(Call):
     body_type = EmbeddingBody
     kind, prompt_field = "embeddings", "input"
 
+    @property
+    def is_quick(self) -> bool:
+        return self.is_small and isinstance(self.body.input, str)
+
     def prepare(self) -> list[Request]:
         body, engine = self.body, self.target.base.engine
         if engine.pairs:

@@ -73,6 +73,9 @@ class ApiConsumer(AsyncConsumer):  # type: ignore[misc]
         await self.base_send({"type": "http.response.body", "body": b"" if self.scope["method"] == "HEAD" else body})
 
     async def fail(self, error: ApiError) -> None:
+        await self.send_error(error)
+
+    async def send_error(self, error: ApiError) -> None:
         await self.send_json(error.body_for(self.scope["path"]), error.status, error.headers)
 
     async def _answer(self) -> None:

@@ -11,7 +11,7 @@ from django.db import Error
 from tokenloft_apps import database
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.inference import pipeline
-from tokenloft_apps.inference.calls.base import Call, Json, StreamingCall, Usage
+from tokenloft_apps.inference.calls.base import Call, StreamingCall
 from tokenloft_apps.inference.consumers.events import EventStream
 from tokenloft_apps.inference.consumers.queued import QueuedConsumer
 from tokenloft_apps.inference.running import Deltas, Run
@@ -23,31 +23,32 @@ logger = logging.getLogger(__name__)
 
 Made = TypeVar("Made")
 
+_SMALL_BODY_BYTES = 2**11
 _LIGHT_ITEMS = 512  # logprobs, characters and numbers that take less time to encode than a trip to a thread does
 
 
 class CallConsumer(QueuedConsumer):
     def __init__(self, call_type: type[Call]) -> None:
         super().__init__()
-        self._call_type = call_type
+        self._call_type, self.kind = call_type, call_type.kind
         self._stream: EventStream | None = None
-        self._run: Run | None = None
 
     async def answer(self, caller: Caller) -> None:
         request_id = self.scope["request_id"]
-        call = self._call = self._call_type(await self.parsed_body(self._call_type.body_type), request_id)
+        call = self.call = self._call_type(await self.parsed_body(self._call_type.body_type), request_id)
+        call.is_small = len(self._body) <= _SMALL_BODY_BYTES
         await call.look_up(caller)
         if isinstance(call, StreamingCall) and call.streams:
             await self._answer_in_events(caller, call)
         else:
-            async with pipeline.run(caller, request_id, call, self.ticket) as self._run:
-                await self._send_whole(call, self._run)
+            async with pipeline.run(caller, request_id, call, self.ticket) as self.run:
+                await self._send_whole(call, self.run)
 
-    async def fail(self, error: ApiError) -> None:
+    async def send_error(self, error: ApiError) -> None:
         if not (self._stream and self._stream.has_begun):
-            await super().fail(error)
-        elif self._run and isinstance(self._call, StreamingCall):
-            await self._stream.finish(self._stream.encode(self._call.failure_events(error)))
+            await super().send_error(error)
+        elif self.run and isinstance(self.call, StreamingCall):
+            await self._stream.finish(self._stream.encode(self.call.failure_events(error)))
         else:  # refused after a long wait, as for a model to load
             await self._stream.finish(self._stream.encode([{"type": "error"} | error.body_for(self.scope["path"])]))
 
@@ -56,15 +57,15 @@ class CallConsumer(QueuedConsumer):
         is_light = _is_light(call, outputs)
         reply = await self._made(partial(call.reply, outputs, run.usage), is_light)
         del outputs
-        await self._store()
+        await self._store(call)
         await self.send_encoded(await self._made(lambda: msgspec.json.encode(reply), is_light), headers=run.headers)
 
     async def _answer_in_events(self, caller: Caller, call: StreamingCall) -> None:
         stream = self._stream = EventStream(self.base_send, call.typed_events)
         try:
-            async with pipeline.run(caller, call.request_id, call, self.ticket) as self._run:
-                stream.headers = self._run.headers
-                await self._send_events(call, self._run, stream)
+            async with pipeline.run(caller, call.request_id, call, self.ticket) as self.run:
+                stream.headers = self.run.headers
+                await self._send_events(call, self.run, stream)
         except HeldElsewhere:
             if stream.has_begun:  # the other replica's status and headers could no longer be sent
                 raise ApiError(
@@ -78,8 +79,11 @@ class CallConsumer(QueuedConsumer):
         """One write for all the events that are ready. The last ones wait for the closing events."""
 
         def encode(deltas: Deltas) -> bytes:
-            usage = run.usage if call.reports_usage_as_it_goes else None
-            return b"".join([stream.encode(_with_usage(call.events(*pair), usage)) for pair in deltas])
+            events = [event for index, delta in deltas for event in call.events(index, delta)]
+            if call.reports_usage_as_it_goes:
+                usage = {"usage": run.usage.json()}
+                events = [event | usage for event in events]
+            return stream.encode(events)
 
         encoded, is_light = b"", True
         async for deltas in run:
@@ -94,20 +98,20 @@ class CallConsumer(QueuedConsumer):
             await stream.write(encoded)
             encoded = b""
         closing = call.closing_events(run.usage)
-        await self._store()
+        await self._store(call)
         is_light &= not (call.keeps_stream and run.params.logprobs is not None)
         await stream.finish(encoded + await self._made(lambda: stream.encode(closing), is_light))
 
     async def _made(self, make: Callable[[], Made], is_light: bool) -> Made:
         return make() if is_light else await self.ticket.off_the_loop(make)
 
-    async def _store(self) -> None:
+    async def _store(self, call: Call) -> None:
         try:
-            if self._call.stores:
-                await database.write(self._call.store)
+            if call.stores:
+                await database.write(call.store)
         except (Error, ApiError) as error:
-            logger.error("The reply to %s was not stored: %s", self._call.request_id, error)
-            self._call.store_failed()
+            logger.error("The reply to %s was not stored: %s", call.request_id, error)
+            call.store_failed()
 
 
 def _is_light(call: Call, deltas: Sequence[Delta]) -> bool:
@@ -116,7 +120,3 @@ def _is_light(call: Call, deltas: Sequence[Delta]) -> bool:
         items += 1 + len(delta.token_ids) + len(delta.text) // 8 + len(delta.embedding)
         items += 8 * (len(delta.logprobs) + len(delta.prompt_logprobs))
     return items <= _LIGHT_ITEMS
-
-
-def _with_usage(events: list[Json], usage: Usage | None) -> list[Json]:
-    return [event | {"usage": usage.json()} for event in events] if usage else events

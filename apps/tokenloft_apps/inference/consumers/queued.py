@@ -3,11 +3,15 @@
 from contextlib import suppress
 from typing import TypeVar
 
+from tokenloft_apps.errors import ApiError
+from tokenloft_apps.inference.calls.base import Call
 from tokenloft_apps.inference.consumers.base import ApiConsumer
 from tokenloft_apps.inference.queues import Ticket, get_queues
+from tokenloft_apps.inference.running import Run
 from tokenloft_apps.inference.wire.parsing import parse
 from tokenloft_apps.registry.relay import HeldElsewhere
 from tokenloft_apps.tenants.caller import Caller
+from tokenloft_apps.usage import metering, refusals
 
 Body = TypeVar("Body")
 
@@ -18,20 +22,41 @@ class QueuedConsumer(ApiConsumer):
     """Holds a ticket in the project's queue from before the body is read until the reply is sent."""
 
     ticket: Ticket
+    kind = "unbilled"  # in the record of a refusal
+    # What is known of the request so far, for that record and for its trace.
+    call: Call | None = None
+    run: Run | None = None
+    _caller: Caller | None = None
 
     async def answer(self, caller: Caller) -> None:
         raise NotImplementedError
 
     async def respond(self) -> None:
-        caller = await self.caller(scope=None)
-        caller.require_scope("inference")
-        with get_queues().enter(caller.project_id or "") as self.ticket:
-            self._body = await self._read_within_limits()
-            try:
-                await self.answer(caller)
-            except HeldElsewhere as elsewhere:
-                with suppress(ConnectionError):  # the server cuts the connection of a reply that is left unfinished
-                    await elsewhere.relay(self.scope, self._body, self.base_send)
+        caller = self._caller = await self.caller(scope=None)
+        try:
+            caller.require_scope("inference")
+            metering.precheck(caller)
+            with get_queues().enter(caller.project_id or "") as self.ticket:
+                self._body = await self._read_within_limits()
+                await self._answer_or_pass_on(caller)
+        finally:
+            if trace := self.scope.get("trace"):
+                trace.caller, trace.call, trace.run = caller, self.call, self.run
+
+    async def fail(self, error: ApiError) -> None:
+        if trace := self.scope.get("trace"):
+            trace.error = error
+        if self._caller and not self.run:  # an admitted request has its row in the ledger
+            model, user = (self.call.model_name, self.call.end_user) if self.call else (None, "")
+            refusals.record(self._caller, self.scope["request_id"], error, kind=self.kind, model=model, user=user)
+        await self.send_error(error)
+
+    async def _answer_or_pass_on(self, caller: Caller) -> None:
+        try:
+            await self.answer(caller)
+        except HeldElsewhere as elsewhere:
+            with suppress(ConnectionError):  # the server cuts the connection of a reply that is left unfinished
+                await elsewhere.relay(self.scope, self._body, self.base_send)
 
     async def parsed_body(self, body_type: type[Body]) -> Body:
         return await parse(self._body, body_type, self.ticket)

@@ -1,4 +1,4 @@
-"""The routes that only use a tokenizer. They are not billed."""
+"""The routes that only use a tokenizer. They count against request rates and concurrency, and are not billed."""
 
 from collections.abc import Callable
 
@@ -11,6 +11,7 @@ from tokenloft_apps.inference.consumers.queued import QueuedConsumer
 from tokenloft_apps.inference.images import RequestImages
 from tokenloft_apps.inference.targets import Target
 from tokenloft_apps.tenants.caller import Caller
+from tokenloft_apps.usage import metering
 
 
 class _UnbilledConsumer(QueuedConsumer):
@@ -22,11 +23,15 @@ class _UnbilledConsumer(QueuedConsumer):
         answer: Callable[[Target], Json],
         prompt_field: str,
     ) -> None:
+        def encode() -> bytes:
+            return msgspec.json.encode(answer(target))
+
         target = await targets.resolve(caller, model)
         with target.base.in_use(), pipeline.refusals(prompt_field):
-            body = await images.run_off_the_loop(self.ticket, lambda: msgspec.json.encode(answer(target)), prompt_field)
+            async with metering.unbilled(caller) as headers:
+                body = await images.run_off_the_loop(self.ticket, encode, prompt_field)
         self.ticket.grow(len(body))
-        await self.send_encoded(body)
+        await self.send_encoded(body, headers=headers)
 
 
 class TokensConsumer(_UnbilledConsumer):
@@ -50,7 +55,8 @@ class CountTokens(_UnbilledConsumer):
         self._call_type = call_type
 
     async def answer(self, caller: Caller) -> None:
-        call = self._call_type(await self.parsed_body(self._call_type.body_type), self.scope["request_id"])
+        body = await self.parsed_body(self._call_type.body_type)
+        call = self.call = self._call_type(body, self.scope["request_id"])
         await call.look_up(caller)
 
         def count(target: Target) -> Json:
