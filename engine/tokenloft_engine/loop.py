@@ -215,6 +215,7 @@ class EngineLoop:
                 if job.deliver(delta):
                     self._gathering.add(job)
                 elif delta.finish_reason:
+                    self._gathering.discard(job)
                     del self._jobs[delta.request_id]
         if self._gathering and self._wake_timer is None:
             if self._event_loop.time() >= self._next_wake_at:

@@ -20,7 +20,11 @@ def new_request_id() -> str:
 
 
 def header_value(scope: Scope, name: bytes) -> bytes | None:
-    return next((value for key, value in scope["headers"] if key == name), None)
+    value: bytes
+    for key, value in scope["headers"]:
+        if key == name:
+            return value
+    return None
 
 
 def error_messages(error: ApiError, path: str = "") -> tuple[Message, Message]:

@@ -17,6 +17,7 @@ from tokenloft_apps import database
 from tokenloft_apps.adapters.contents import Contents, StoredContents
 from tokenloft_apps.adapters.models import MAX_NAME_LENGTH, Adapter
 from tokenloft_apps.registry.runtime import LoadedModel, get_runtime
+from tokenloft_apps.shared_reads import SharedReads
 from tokenloft_engine import Adapter as EngineAdapter
 from tokenloft_engine import AdapterError
 from tokenloft_engine.adapters.files import content_digest
@@ -107,12 +108,13 @@ class ResolvedAdapter:
 
 flag_adapters: dict[str, ResolvedAdapter] = {}  # never stored, so they last only for the run that has the flag
 _cache: dict[tuple[str | None, str], tuple[float, ResolvedAdapter | None]] = {}
+_reads = SharedReads()
 
 
 def forget() -> None:
     # The dict is replaced and not cleared, so that a lookup which began before the change writes into the old one.
-    global _cache
-    _cache = {}
+    global _cache, _reads
+    _cache, _reads = {}, SharedReads()
 
 
 async def find(project_id: str | None, name: str, *, cache_miss: bool = False) -> ResolvedAdapter | None:
@@ -122,7 +124,7 @@ async def find(project_id: str | None, name: str, *, cache_miss: bool = False) -
     if asked_at < fresh_until:
         return adapter
     try:
-        adapter = await database.read(find_now, project_id, name)
+        adapter = await _reads.read(FRESH_SECONDS, find_now, project_id, name)
     except Error as error:
         raise database.unavailable() from error
     if adapter or cache_miss:

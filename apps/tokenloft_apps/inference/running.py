@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Literal, cast
 
 from tokenloft_apps.errors import ApiError
-from tokenloft_apps.inference.calls.base import Usage
+from tokenloft_apps.inference.calls.base import Deltas, Usage
 from tokenloft_apps.inference.footprint import MERGED_DELTAS
 from tokenloft_apps.inference.metrics import Stopwatch
 from tokenloft_apps.inference.queues import Ticket
@@ -17,8 +17,6 @@ from tokenloft_engine.request import CAPPED
 
 if TYPE_CHECKING:
     from tokenloft_engine import Job
-
-Deltas = list[tuple[int, Delta]]  # each with the index of its sequence
 
 OUT_OF_MEMORY = "memory_limit_exceeded"  # the stop reason of a choice that outgrew its project's memory
 _GROWTH_BYTES = 2**16  # a reply's memory is taken from the ticket in pieces of this size
@@ -44,6 +42,9 @@ class Run:
         self._job, self._meter, self._choices = job, meter, choices
         self._background = requests[0].background
         self._prompt_lengths = [len(request.prompt) for request in requests[::choices]]
+        # The prompts' tokens that the reply gives back, as an echo or with their logprobs.
+        repeats = requests[0].echo is not None or self.params.prompt_logprobs is not None
+        self.repeated_tokens = choices * sum(self._prompt_lengths) if repeats else 0
         self._cached: dict[int, int] = {}  # by prompt, once the engine has begun on it
         self._generated, self._unfinished, self._failed = 0, len(requests), False
         self._kept_token_bytes, self._reply_bytes_taken, self._is_out_of_memory = kept_token_bytes, _GROWTH_BYTES, False
@@ -101,8 +102,12 @@ class Run:
         await self._settle("error" if self._failed else "cancelled")
 
     def _count(self, deltas: Deltas) -> None:
+        """This runs for every token, so all but the sum is done once for each sequence, from its last delta."""
+        tokens: dict[int, int] = {}
         for index, delta in deltas:
-            self._generated += len(delta.token_ids)
+            tokens[index] = tokens.get(index, 0) + len(delta.token_ids)
+        for index, delta in dict(deltas).items():
+            self._generated += tokens[index]
             if delta.finish_reason:
                 self._unfinished -= 1
                 self._failed |= delta.error is not None
@@ -115,7 +120,7 @@ class Run:
             prompt, cached = index // self._choices, delta.cached_tokens
             if cached is not None and cached < self._cached.get(prompt, cached + 1):
                 self._cached[prompt] = cached
-            self._meter.record(index, len(delta.token_ids), delta.finish_reason is not None)
+            self._meter.record(index, tokens[index], delta.finish_reason is not None)
 
     def _take_memory(self) -> None:
         """A reply that outgrows its project's memory ends early, so the client still gets all that it pays for."""

@@ -4,21 +4,23 @@ A key that was found is trusted for half a second, so another process's change a
 own changes empty the cache. A miss is never cached, so a new key works everywhere at once.
 """
 
-import asyncio
 import hashlib
 import logging
+import math
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
-from django.db import Error
+from django.db import Error, connection
 from django.db.models import Q
 from django.utils import timezone
 
 from tokenloft_apps import database
 from tokenloft_apps.errors import ApiError
+from tokenloft_apps.shared_reads import SharedReads
 from tokenloft_apps.tenants.caller import Caller
 from tokenloft_apps.tenants.models import ApiKey, Project
 
@@ -37,17 +39,13 @@ _REFUSALS = {
 class _Cached(NamedTuple):
     caller: Caller
     fresh_until: float
-
-
-class _Lookup(NamedTuple):
-    """One that is under way. The requests of a burst wait for it, instead of each taking a trip to the database."""
-
-    task: asyncio.Task[Caller]
-    fresh_until: float
+    # While the key's and its project's rows stay the same, and until this time, `caller` need not be built again.
+    rows: tuple[Any, ...] | None
+    valid_until: float
 
 
 _cache: dict[str, _Cached] = {}
-_lookups: dict[str, _Lookup] = {}
+_reads = SharedReads()
 flag_key_ids: dict[str, str] = {}  # by digest. Only in memory, so no other process accepts these keys.
 
 
@@ -58,8 +56,8 @@ def digest_of(value: bytes) -> str:
 
 def forget_callers() -> None:
     # A new dict, not clear(): a lookup that read the old state is about to store it in the old one.
-    global _cache, _lookups
-    _cache, _lookups = {}, {}
+    global _cache, _reads
+    _cache, _reads = {}, SharedReads()
 
 
 async def authenticate(headers: Iterable[tuple[bytes, bytes]], scope: str | None) -> Caller:
@@ -74,7 +72,7 @@ async def identify(headers: Iterable[tuple[bytes, bytes]]) -> Caller:
     by_name = dict(headers)
     digest = presented_digest(by_name.get(b"authorization", b""), by_name.get(b"x-api-key", b""))
     try:
-        return _fresh(digest) or await asyncio.shield(_shared_lookup(digest))
+        return _fresh(digest) or await _reads.read(FRESH_SECONDS, look_up, digest)
     except Error as error:
         logger.error("Cannot check a key, because the database failed: %s", error)
         raise database.unavailable() from error
@@ -91,7 +89,12 @@ def presented_digest(authorization: bytes, x_api_key: bytes) -> str:
 def look_up(digest: str) -> Caller:
     if caller := _fresh(digest):
         return caller
-    cache, asked_at, now = _cache, time.monotonic(), timezone.now()
+    callers, asked_at, now, rows = _cache, time.monotonic(), timezone.now(), None
+    if (earlier := callers.get(digest)) and asked_at < earlier.valid_until:
+        rows = _rows_of(earlier.caller.key_id)  # before the key is read, so a change in between shows next time
+        if rows and rows == earlier.rows:
+            callers[digest] = earlier._replace(fresh_until=min(asked_at + FRESH_SECONDS, earlier.valid_until))
+            return earlier.caller
     if digest in flag_key_ids:
         matches = Q(id=flag_key_ids[digest])
     else:
@@ -104,12 +107,14 @@ def look_up(digest: str) -> Caller:
         raise _unauthorized(_REFUSALS[key.state])
 
     if key.last_used_at is None or now - key.last_used_at > LAST_USE_PRECISION:
+        key.last_used_at = now
         with suppress(Error):  # not worth refusing the request for
             ApiKey.objects.filter(id=key.id).update(last_used_at=now)
     endings = (key.expires_at, key.previous_expires_at if digest == key.previous_digest else None)
-    lifetime = min([FRESH_SECONDS, *((ending - now).total_seconds() for ending in endings if ending)])
-    caller = caller_of(key)
-    cache[digest] = _Cached(caller, asked_at + lifetime)
+    lifetime = min([math.inf, *((ending - now).total_seconds() for ending in endings if ending)])
+    until_next_use_is_noted = (key.last_used_at + LAST_USE_PRECISION - now).total_seconds()
+    fresh_until, valid_until = (asked_at + min(lifetime, each) for each in (FRESH_SECONDS, until_next_use_is_noted))
+    callers[digest] = _Cached(caller := caller_of(key), fresh_until, rows, valid_until)
     return caller
 
 
@@ -133,19 +138,17 @@ def caller_of(key: ApiKey) -> Caller:
     )
 
 
-def _shared_lookup(digest: str) -> asyncio.Task[Caller]:
-    lookups, now, loop = _lookups, time.monotonic(), asyncio.get_running_loop()
-    if (running := lookups.get(digest)) and now < running.fresh_until and running.task.get_loop() is loop:
-        return running.task
+def _rows_of(key_id: str) -> tuple[Any, ...] | None:
+    """Unconverted, by SQL that is built once: nearly all the time of a lookup is otherwise spent in the ORM."""
+    with connection.cursor() as cursor:
+        cursor.execute(_rows_query(), [key_id])
+        rows: tuple[Any, ...] | None = cursor.fetchone()
+        return rows
 
-    def forget(task: asyncio.Task[Caller]) -> None:
-        lookups.pop(digest, None)
-        if not task.cancelled():
-            task.exception()  # or asyncio would log it, when all who waited for it have hung up
 
-    lookups[digest] = started = _Lookup(loop.create_task(database.read(look_up, digest)), now + FRESH_SECONDS)
-    started.task.add_done_callback(forget)
-    return started.task
+@cache
+def _rows_query() -> str:
+    return ApiKey.objects.select_related("project").filter(id="the key's").query.sql_with_params()[0]
 
 
 def _fresh(digest: str) -> Caller | None:

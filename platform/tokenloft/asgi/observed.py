@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable
 from dataclasses import dataclass
+from functools import cache
 
 from prometheus_client import Counter
 
@@ -63,9 +64,14 @@ def route_of(scope: Scope) -> str:
     return word if word in _ROUTES else "other"
 
 
+@cache
+def _counter_of(route: str, status: int) -> Counter:
+    return _replies.labels(route, status)
+
+
 def _record(scope: Scope, status: int, cause: str | None, seconds: float) -> None:
     route = route_of(scope)
-    _replies.labels(route, status).inc()
+    _counter_of(route, status).inc()
     if route in PROBES:
         return
     if cause:

@@ -2,16 +2,19 @@
 
 import io
 from collections.abc import AsyncIterator, Iterator, Sequence
+from functools import lru_cache
 from typing import IO, Any, cast
 
 from asgiref.sync import sync_to_async
 from channels.routing import URLRouter
 from django.core.handlers.asgi import ASGIHandler
 from django.http import HttpResponseBase, StreamingHttpResponse
-from django.urls import URLPattern, re_path
+from django.urls import ResolverMatch, URLPattern, re_path
 
 from tokenloft.asgi.shares import ProjectShares
 from tokenloft.messages import Application, Receive, Scope, Send
+
+_REMEMBERED_PATHS = 256
 
 
 async def _pulled_in_thread(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
@@ -43,17 +46,21 @@ class Router:
     def __init__(self, routes: Sequence[URLPattern], sockets: Sequence[URLPattern] = ()) -> None:
         self._routes = routes
         self._sockets = URLRouter([*sockets, re_path("", cast(Any, _refuse_socket))])
-        self._consumers = URLRouter(routes)
         self._django = ProjectShares(cast(Application, DjangoHandler()))
+        self._match = lru_cache(_REMEMBERED_PATHS)(self._find_consumer)
 
     def is_inference(self, scope: Scope) -> bool:
-        path = scope["path"].lstrip("/")
-        return any(route.pattern.match(path) for route in self._routes)
+        return self._match(scope["path"]) is not None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # A client can set Daphne's root path by header, and would so steer around the checks on `path`.
-        scope = {**scope, "root_path": ""}
-        if scope["type"] == "http":
-            await (self._consumers if self.is_inference(scope) else self._django)(scope, receive, send)
-        elif scope["type"] == "websocket":
-            await self._sockets(scope, receive, send)
+        if scope["type"] == "websocket":
+            # A client can set Daphne's root path by header, and would so steer around the checks on `path`.
+            await self._sockets({**scope, "root_path": ""}, receive, send)
+        elif scope["type"] == "http":
+            if match := self._match(scope["path"]):
+                await match.func({**scope, "url_route": {"args": match.args, "kwargs": match.kwargs}}, receive, send)
+            else:
+                await self._django(scope, receive, send)
+
+    def _find_consumer(self, path: str) -> ResolverMatch | None:
+        return next(filter(None, (route.resolve(path.lstrip("/")) for route in self._routes)), None)

@@ -1,90 +1,26 @@
-"""One HTTP/1.1 connection, with back-pressure in both directions."""
+"""One HTTP/1.1 connection."""
 
 import asyncio
-import io
 import json
+import math
+import time
 from typing import Any
 
-from daphne.http_protocol import HTTPFactory, WebRequest
+from daphne.http_protocol import HTTPFactory
 from twisted.web.http import HTTPChannel
 
-from tokenloft.messages import Message, error_messages, new_request_id
+from tokenloft.http_server.request import StreamingRequest
+from tokenloft.messages import new_request_id
 from tokenloft_apps.errors import ApiError
 
-MAX_UNREAD_BYTES = 256 * 2**10
 LINGER_SECONDS = 10
-
-
-class StreamingRequest(WebRequest):
-    """Starts the application when the headers are in, and feeds it the body as fast as it reads."""
-
-    body_pending = False
-    _unread_bytes = 0
-
-    def gotLength(self, length: int | None) -> None:
-        self.content = io.BytesIO()  # stays empty, so Twisted finds no form to parse
-        if length == 0:
-            return
-        self.body_pending = True
-        if (self.getHeader(b"upgrade") or b"").lower() == b"websocket":
-            self.requestHeaders.removeHeader(b"upgrade")  # a handshake has no body
-        super().requestReceived(self.channel._command, self.channel._path, self.channel._version)
-
-    def handleContentChunk(self, data: bytes) -> None:
-        self.application_queue.put_nowait({"type": "http.request", "body": data, "more_body": True})
-        self._unread_bytes += len(data)
-        if self._unread_bytes > MAX_UNREAD_BYTES:
-            self.transport.pauseProducing()
-
-    def requestReceived(self, command: bytes, path: bytes, version: bytes) -> None:
-        if self.body_pending:
-            self.body_pending = False
-            self.application_queue.put_nowait({"type": "http.request", "body": b"", "more_body": False})
-        else:
-            super().requestReceived(command, path, version)
-            if self.transport is None:  # a WebSocket has taken it, and the channel will never hear of its end
-                self.channel.factory.channels.discard(self.channel)
-
-    @property
-    def is_over(self) -> bool:
-        return bool(self.finished or self._disconnected)
-
-    async def receive(self) -> Message:
-        if self.is_over and self.application_queue.empty():
-            return {"type": "http.disconnect"}
-        if not (self.is_over or self._response_started):
-            self.channel.ask_for_body()
-        message: Message = await self.application_queue.get()
-        was_full = self._unread_bytes > MAX_UNREAD_BYTES
-        self._unread_bytes -= len(message.get("body", b""))
-        if was_full and self._unread_bytes <= MAX_UNREAD_BYTES and not self.is_over:
-            self.transport.resumeProducing()
-        return message
-
-    def handle_reply(self, message: Message) -> None:
-        starts_reply = message.get("type") == "http.response.start" and not self.is_over
-        if starts_reply and (self.body_pending or self.server.draining):
-            self.channel.persistent = False
-            self.setHeader(b"connection", b"close")
-        super().handle_reply(message)
-
-    def basic_error(self, status: int, status_text: bytes, body: str) -> None:
-        if self.is_over:
-            return
-        if self.startedWriting:
-            self.channel.loseConnection()  # with no last chunk, so the client cannot take the reply for whole
-            return
-        self._response_started = False
-        for name, _ in list(self.responseHeaders.getAllRawHeaders()):
-            self.responseHeaders.removeHeader(name)
-        for message in error_messages(ApiError(status, body, headers={"x-request-id": new_request_id()})):
-            self.handle_reply(message)
 
 
 class Channel(HTTPChannel):
     requestFactory: Any = StreamingRequest
     transport: Any
     factory: "Factory"
+    timeOut: Any
 
     def __init__(self) -> None:
         super().__init__()
@@ -103,6 +39,15 @@ class Channel(HTTPChannel):
             self._linger.cancel()
         super().connectionLost(reason)
         self.writable.set()
+
+    def setTimeout(self, period: float | None) -> float | None:
+        """Only notes the time, which the factory checks. Twisted would make two timers for each request."""
+        before, self.timeOut = self.timeOut, period
+        self.resetTimeout()
+        return before
+
+    def resetTimeout(self) -> None:
+        self.deadline = time.monotonic() + (self.timeOut or math.inf)
 
     def pauseProducing(self) -> None:
         super().pauseProducing()
@@ -161,6 +106,14 @@ class Factory(HTTPFactory):
         channel.factory = self
         channel.timeOut = self.server.stall_seconds  # drops a stalled sender, and an idle connection
         return channel
+
+    async def keep_dropping_silent_connections(self) -> None:
+        while True:
+            await asyncio.sleep(min(self.server.stall_seconds / 4, 1))
+            now = time.monotonic()
+            for channel in [each for each in self.channels if each.deadline < now]:
+                channel.deadline = math.inf
+                channel.timeoutConnection()
 
     def log(self, request: StreamingRequest) -> None:
         """Twisted would format an access line for each request, only to throw it away."""

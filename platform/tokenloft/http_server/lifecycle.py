@@ -61,6 +61,8 @@ def run_server(
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, lifecycle.signals.put_nowait, number)
     life = loop.create_task(lifecycle.run())
+    sweeper = loop.create_task(factory.keep_dropping_silent_connections())
+    life.add_done_callback(lambda _: sweeper.cancel())
     life.add_done_callback(lambda _: server.stop())
     try:
         server.run()

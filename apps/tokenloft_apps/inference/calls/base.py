@@ -2,8 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import msgspec
@@ -12,6 +11,7 @@ from tokenloft_apps.errors import ApiError
 from tokenloft_apps.inference.images import RequestImages
 from tokenloft_apps.inference.targets import Target
 from tokenloft_apps.inference.wire.generation import GenerationBody
+from tokenloft_apps.inference.wire.lines import encode_line, encode_lines
 from tokenloft_apps.inference.wire.logprobs import LogprobWriter
 from tokenloft_apps.inference.wire.prompts import PromptBody
 from tokenloft_apps.registry.runtime import get_runtime
@@ -19,6 +19,7 @@ from tokenloft_apps.tenants.caller import Caller
 from tokenloft_engine import Delta, Request
 
 Json = dict[str, Any]
+Deltas = list[tuple[int, Delta]]  # each with the index of its sequence
 
 _ECHOED_TOKEN_BYTES = 16  # its id or its text as JSON, twice while the reply's parts are joined
 
@@ -117,11 +118,6 @@ class StreamingCall(Call):
     def streams(self) -> bool:
         return self.body.stream
 
-    @cached_property
-    def reports_usage_as_it_goes(self) -> bool:
-        """Whether every event carries the request's usage so far."""
-        return False
-
     @abstractmethod
     def events(self, index: int, delta: Delta) -> list[Json]: ...
 
@@ -130,6 +126,15 @@ class StreamingCall(Call):
 
     def failure_events(self, error: ApiError) -> list[Json]:
         return [error.body()]
+
+    def encode(self, events: Sequence[Json]) -> bytes:
+        if self.typed_events:
+            return b"".join(b"event: %b\ndata: %b\n\n" % (each["type"].encode(), encode_line(each)) for each in events)
+        return encode_lines(events, b"data: ", b"\n\n")
+
+    def encode_deltas(self, deltas: Deltas, usage: Callable[[], Usage]) -> bytes:
+        """The events of all the deltas that are ready. `usage` gives the request's, these deltas included."""
+        return self.encode([event for index, delta in deltas for event in self.events(index, delta)])
 
 
 class GenerationCall(StreamingCall):
@@ -146,6 +151,9 @@ class GenerationCall(StreamingCall):
         self._created = int(time.time())
         self._id = f"{self.id_prefix}-{request_id.removeprefix('req_')}"
         self._wants_usage = bool(self.body.stream_options and self.body.stream_options.include_usage)
+        self._wants_running_usage = bool(getattr(self.body.stream_options, "continuous_usage_stats", None))
+        self._logprob_writer: LogprobWriter | None = None
+        self._around_choice: tuple[bytes, bytes] | None = None
 
     @property
     def reply_id(self) -> str:
@@ -155,15 +163,13 @@ class GenerationCall(StreamingCall):
     def choices(self) -> int:
         return self.body.n
 
-    @cached_property
-    def reports_usage_as_it_goes(self) -> bool:
-        return bool(getattr(self.body.stream_options, "continuous_usage_stats", None))
-
-    @cached_property
+    @property
     def logprob_writer(self) -> LogprobWriter:
-        as_ids = self.body.return_tokens_as_token_ids
-        as_ids = get_runtime().options.return_tokens_as_token_ids if as_ids is None else as_ids
-        return LogprobWriter(self.target.base.engine.tokenizer, as_ids)
+        if self._logprob_writer is None:
+            as_ids = self.body.return_tokens_as_token_ids
+            as_ids = get_runtime().options.return_tokens_as_token_ids if as_ids is None else as_ids
+            self._logprob_writer = LogprobWriter(self.target.base.engine.tokenizer, as_ids)
+        return self._logprob_writer
 
     @abstractmethod
     def choice(self, index: int, delta: Delta) -> Json: ...
@@ -190,6 +196,19 @@ class GenerationCall(StreamingCall):
         if self._has_extras:
             self._add_extras(index, delta, chunks)
         return chunks
+
+    def encode_deltas(self, deltas: Deltas, usage: Callable[[], Usage]) -> bytes:
+        if self._wants_running_usage:
+            so_far = {"usage": usage().json()}
+            return self.encode([event | so_far for index, delta in deltas for event in self.events(index, delta)])
+        if self._has_extras:
+            return super().encode_deltas(deltas, usage)
+        # Such chunks differ only in their choice, so all the rest is encoded once for the whole stream.
+        if self._around_choice is None:
+            before, _, after = self.encode([self._envelope(self.chunk_object, [])]).rpartition(b"[]")
+            self._around_choice = before + b"[", b"]" + after
+        choices = [choice for index, delta in deltas for choice in self.stream_choices(index, delta)]
+        return encode_lines(choices, *self._around_choice)
 
     def closing_events(self, usage: Usage) -> list[Json]:
         return [self._envelope(self.chunk_object, []) | {"usage": usage.json()}] if self._wants_usage else []

@@ -1,7 +1,7 @@
 """The consumer of every route whose request runs in an engine."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
@@ -14,17 +14,16 @@ from tokenloft_apps.inference import pipeline
 from tokenloft_apps.inference.calls.base import Call, StreamingCall
 from tokenloft_apps.inference.consumers.events import EventStream
 from tokenloft_apps.inference.consumers.queued import QueuedConsumer
-from tokenloft_apps.inference.running import Deltas, Run
+from tokenloft_apps.inference.running import Run
 from tokenloft_apps.registry.relay import HeldElsewhere
 from tokenloft_apps.tenants.caller import Caller
-from tokenloft_engine import Delta
 
 logger = logging.getLogger(__name__)
 
 Made = TypeVar("Made")
 
 _SMALL_BODY_BYTES = 2**11
-_LIGHT_ITEMS = 512  # logprobs, characters and numbers that take less time to encode than a trip to a thread does
+_LIGHT_ITEMS = 512  # tokens and logprobs
 
 
 class CallConsumer(QueuedConsumer):
@@ -45,16 +44,16 @@ class CallConsumer(QueuedConsumer):
                 await self._send_whole(call, self.run)
 
     async def send_error(self, error: ApiError) -> None:
-        if not (self._stream and self._stream.has_begun):
+        if not (self._stream and self._stream.has_begun and isinstance(self.call, StreamingCall)):
             await super().send_error(error)
-        elif self.run and isinstance(self.call, StreamingCall):
-            await self._stream.finish(self._stream.encode(self.call.failure_events(error)))
+        elif self.run:
+            await self._stream.finish(self.call.encode(self.call.failure_events(error)))
         else:  # refused after a long wait, as for a model to load
-            await self._stream.finish(self._stream.encode([{"type": "error"} | error.body_for(self.scope["path"])]))
+            await self._stream.finish(self.call.encode([{"type": "error"} | error.body_for(self.scope["path"])]))
 
     async def _send_whole(self, call: Call, run: Run) -> None:
         outputs = await run.outputs()
-        is_light = _is_light(call, outputs)
+        is_light = _is_light(call, run, len(outputs) + run.usage.completion_tokens)
         reply = await self._made(partial(call.reply, outputs, run.usage), is_light)
         del outputs
         await self._store(call)
@@ -78,19 +77,12 @@ class CallConsumer(QueuedConsumer):
     async def _send_events(self, call: StreamingCall, run: Run, stream: EventStream) -> None:
         """One write for all the events that are ready. The last ones wait for the closing events."""
 
-        def encode(deltas: Deltas) -> bytes:
-            events = [event for index, delta in deltas for event in call.events(index, delta)]
-            if call.reports_usage_as_it_goes:
-                usage = {"usage": run.usage.json()}
-                events = [event | usage for event in events]
-            return stream.encode(events)
-
         encoded, is_light = b"", True
         async for deltas in run:
-            if _is_light(call, [delta for _, delta in deltas]):
-                encoded = encode(deltas)
+            if _is_light(call, run, len(deltas)):
+                encoded = call.encode_deltas(deltas, lambda: run.usage)
             else:
-                encoded, is_light = await self.ticket.off_the_loop(encode, deltas), False
+                encoded, is_light = await self.ticket.off_the_loop(call.encode_deltas, deltas, lambda: run.usage), False
             if not run.is_settled:
                 await stream.write(encoded)
                 encoded = b""
@@ -100,7 +92,7 @@ class CallConsumer(QueuedConsumer):
         closing = call.closing_events(run.usage)
         await self._store(call)
         is_light &= not (call.keeps_stream and run.params.logprobs is not None)
-        await stream.finish(encoded + await self._made(lambda: stream.encode(closing), is_light))
+        await stream.finish(encoded + await self._made(lambda: call.encode(closing), is_light))
 
     async def _made(self, make: Callable[[], Made], is_light: bool) -> Made:
         return make() if is_light else await self.ticket.off_the_loop(make)
@@ -114,9 +106,7 @@ class CallConsumer(QueuedConsumer):
             call.store_failed()
 
 
-def _is_light(call: Call, deltas: Sequence[Delta]) -> bool:
-    items = call.extra_bytes // 64
-    for delta in deltas:
-        items += 1 + len(delta.token_ids) + len(delta.text) // 8 + len(delta.embedding)
-        items += 8 * (len(delta.logprobs) + len(delta.prompt_logprobs))
-    return items <= _LIGHT_ITEMS
+def _is_light(call: Call, run: Run, tokens: int) -> bool:
+    """Whether encoding a part of a reply with so many tokens takes less time than a trip to a thread does."""
+    logprobs = sum(count + 1 for count in (run.params.logprobs, run.params.prompt_logprobs) if count is not None)
+    return (tokens + run.repeated_tokens) * (1 + logprobs) + call.extra_bytes // 64 <= _LIGHT_ITEMS

@@ -2,13 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
 
 from django.conf import settings
 
 from tokenloft_apps.inference.consumers.base import Message, start_message
-from tokenloft_apps.inference.wire.lines import encode_line
 
 _HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -25,7 +23,7 @@ class EventStream:
     """
 
     def __init__(self, send: Callable[[Message], Awaitable[None]], typed: bool) -> None:
-        """`typed` events are each named by their `type`, and no [DONE] follows the last."""
+        """No [DONE] follows the last of `typed` events."""
         self.headers: Mapping[str, str] = {}
         self.has_begun = False
         self._send, self._typed = send, typed
@@ -33,12 +31,6 @@ class EventStream:
         self._written_at, self._is_writing = time.monotonic(), False
         self._comment: asyncio.Task[None] | None = None
         self._timer = asyncio.get_running_loop().call_later(self._interval, self._keep_alive)
-
-    def encode(self, events: Iterable[Any]) -> bytes:
-        """Any thread may call it."""
-        if self._typed:
-            return b"".join(b"event: %b\ndata: %b\n\n" % (each["type"].encode(), encode_line(each)) for each in events)
-        return b"".join([b"data: %b\n\n" % encode_line(event) for event in events])
 
     async def write(self, encoded: bytes) -> None:
         await self._after_any_comment()

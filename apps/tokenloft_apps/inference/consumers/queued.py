@@ -15,6 +15,7 @@ from tokenloft_apps.usage import metering, refusals
 
 Body = TypeVar("Body")
 
+_LARGE_BODY_BYTES = 2**16
 _BODY_COPIES = 2  # its pieces and their join; later the body and the prompt that a template makes of it
 
 
@@ -37,7 +38,7 @@ class QueuedConsumer(ApiConsumer):
             caller.require_scope("inference")
             metering.precheck(caller)
             with get_queues().enter(caller.project_id or "") as self.ticket:
-                self._body = await self._read_within_limits()
+                self._body = await self._read_within_limits(caller)
                 await self._answer_or_pass_on(caller)
         finally:
             if trace := self.scope.get("trace"):
@@ -61,9 +62,12 @@ class QueuedConsumer(ApiConsumer):
     async def parsed_body(self, body_type: type[Body]) -> Body:
         return await parse(self._body, body_type, self.ticket)
 
-    async def _read_within_limits(self) -> bytes:
-        headers = dict(self.scope["headers"])
-        if b"content-length" not in headers:
+    async def _read_within_limits(self, caller: Caller) -> bytes:
+        """Before a large body, the ledger is asked whether the key could be served at all."""
+        length = dict(self.scope["headers"]).get(b"content-length")
+        if length is None or int(length) > _LARGE_BODY_BYTES:
+            await metering.require_admissible(caller)
+        if length is None:
             return await self.read_body(lambda size: self.ticket.reserve(size * _BODY_COPIES))
-        self.ticket.reserve(int(headers[b"content-length"]) * _BODY_COPIES)
+        self.ticket.reserve(int(length) * _BODY_COPIES)
         return await self.read_body()
