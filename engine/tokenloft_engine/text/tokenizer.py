@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import re
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -65,8 +66,8 @@ class Tokenizer:
         twin._rust.encode_special_tokens = True
         return twin
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """Takes memory in proportion to the ids that it returns, however long the text is."""
+    def encode(self, text: str, add_special_tokens: bool = True, enough: float = math.inf) -> list[int]:
+        """Takes memory in proportion to the ids that it returns. It may stop early once it has `enough` of them."""
         if len(text) <= _SHORT_CHARACTERS:
             ids: list[int] = self._rust.encode(text, add_special_tokens=add_special_tokens).ids
         elif len(text) <= WINDOW_CHARACTERS:  # the batch form releases the GIL
@@ -76,6 +77,8 @@ class Tokenizer:
             ids = list(before)
             for window in self._encode_in_windows(text):
                 ids += self.share(window)
+                if len(ids) >= enough:
+                    break
             ids += after
         return ids
 

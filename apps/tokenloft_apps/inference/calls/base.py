@@ -151,7 +151,7 @@ class GenerationCall(StreamingCall):
         self._created = int(time.time())
         self._id = f"{self.id_prefix}-{request_id.removeprefix('req_')}"
         self._wants_usage = bool(self.body.stream_options and self.body.stream_options.include_usage)
-        self._wants_running_usage = bool(getattr(self.body.stream_options, "continuous_usage_stats", None))
+        self._wants_running_usage = bool(self.body.stream_options and self.body.stream_options.continuous_usage_stats)
         self._logprob_writer: LogprobWriter | None = None
         self._around_choice: tuple[bytes, bytes] | None = None
 
@@ -179,10 +179,9 @@ class GenerationCall(StreamingCall):
 
     def prepared(self, requests: Sequence[Request]) -> None:
         self._prompts = [request.prompt for request in requests]
-        self._wants_ids = bool(getattr(self.body, "return_token_ids", False))
-        self._has_extras = self._wants_ids or requests[0].params.prompt_logprobs is not None
+        self._has_extras = self.body.return_token_ids or requests[0].params.prompt_logprobs is not None
         self._unsent: dict[int, Json] = {}  # by choice: extras that wait for a chunk, since not every delta makes one
-        if self._wants_ids or self.body.echo:
+        if self.body.return_token_ids or self.body.echo:
             self.extra_bytes += self.choices * sum(map(len, self._prompts)) * _ECHOED_TOKEN_BYTES
 
     def reply(self, outputs: Sequence[Delta], usage: Usage) -> Json:
@@ -215,12 +214,12 @@ class GenerationCall(StreamingCall):
 
     def _whole_choice(self, index: int, delta: Delta) -> Json:
         choice = self.choice(index, delta)
-        if self._wants_ids:
+        if self.body.return_token_ids:
             choice["token_ids"] = delta.token_ids
         return choice | self._about_prompt(index, delta) if self.takes_many_prompts else choice
 
     def _about_prompt(self, index: int, delta: Delta) -> Json:
-        fields: Json = {"prompt_token_ids": self._prompts[index // self.choices]} if self._wants_ids else {}
+        fields: Json = {"prompt_token_ids": self._prompts[index // self.choices]} if self.body.return_token_ids else {}
         if delta.prompt_logprobs:
             fields["prompt_logprobs"] = self.logprob_writer.for_prompt(delta.prompt_logprobs)
         return fields
@@ -229,10 +228,10 @@ class GenerationCall(StreamingCall):
         """What is said about the prompt goes in a choice's first chunk, and token ids with their text."""
         if (unsent := self._unsent.get(index)) is None:
             unsent = self._unsent[index] = self._about_prompt(index, delta)
-        if self._wants_ids:
+        if self.body.return_token_ids:
             unsent["token_ids"] = [*unsent.get("token_ids", ()), *delta.token_ids]
         if chunks:
-            if self._wants_ids:
+            if self.body.return_token_ids:
                 chunks[-1]["choices"][0]["token_ids"] = unsent.pop("token_ids")
             (chunks[0]["choices"][0] if self.takes_many_prompts else chunks[0]).update(unsent)
             unsent.clear()

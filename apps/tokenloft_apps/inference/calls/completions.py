@@ -1,9 +1,11 @@
 """POST /v1/completions"""
 
+from dataclasses import replace
+
 from tokenloft_apps.inference.calls.base import GenerationCall, Json
 from tokenloft_apps.inference.wire.generation import GenerationBody
 from tokenloft_apps.inference.wire.parsing import invalid
-from tokenloft_apps.inference.wire.prompts import MAX_PROMPTS, Prompts, each_prompt
+from tokenloft_apps.inference.wire.prompts import MAX_PROMPTS, Prompts, each_prompt, naming_prompt, refuse_fields
 from tokenloft_engine import Delta, Request
 from tokenloft_engine.text.reply import ReplyFormat
 
@@ -22,29 +24,35 @@ class CompletionCall(GenerationCall):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
     takes_many_prompts = True
 
+    def __init__(self, body: CompletionBody, request_id: str) -> None:
+        super().__init__(body, request_id)
+        self._constraint = body.constraint()
+
     @property
     def is_quick(self) -> bool:
         body = self.body
-        return self.is_small and isinstance(body.prompt, str) and body.n == 1 and body.guidance() is None
+        return self.is_small and isinstance(body.prompt, str) and body.n == 1 and self._constraint is None
 
     def prepare(self) -> list[Request]:
         body, engine, limit = self.body, self.target.base.engine, self.body.token_limit
-        body.refuse("suffix")
-        prompts, default_limit = each_prompt(body.prompt, "prompt"), max(DEFAULT_MAX_TOKENS, body.min_tokens or 0)
+        refuse_fields(body, "suffix")
+        prompts = each_prompt(body.prompt, "prompt")
         if len(prompts) * body.n > MAX_PROMPTS:
             raise invalid("n", f"{len(prompts)} prompts with {body.n} choices each are more than {MAX_PROMPTS}.")
-        constraint = body.constraint()
+        constraint = self._constraint
         grammar = engine.grammars.compile_reply(ReplyFormat(guided=True), constraint) if constraint else None
+        # The prompts share one set of parameters, which may be large. The pipeline applies a model's own default limit.
+        uses_default = limit is None and "max_tokens" not in self.target.sampling_defaults
+        limit = max(DEFAULT_MAX_TOKENS, body.min_tokens or 0) if uses_default else limit
+        params = body.sampling(self.target, max_tokens=limit, logprobs=body.logprobs)
+        to_the_end = replace(params, max_tokens=None) if uses_default else params
 
-        requests = []
-        for prompt in prompts:
-            ids = body.token_ids(
-                engine, prompt, "prompt", self.target.virtual_tokens + (default_limit if limit is None else limit)
-            )
-            is_near_the_end = len(ids) + self.target.virtual_tokens + default_limit > engine.max_model_len
-            max_tokens = default_limit if limit is None and not is_near_the_end else limit
-            params = body.sampling(self.target, max_tokens=max_tokens, logprobs=body.logprobs)
-            requests.append(Request("", ids, params, echo=self._echo(prompt, ids), grammar=grammar))
+        requests, spare = [], self.target.virtual_tokens + (1 if limit is None else limit)
+        for number, prompt in enumerate(prompts):
+            with naming_prompt("prompt", number, len(prompts)):
+                ids = body.token_ids(engine, prompt, "prompt", spare)
+            fitting = params if len(ids) + spare <= engine.max_model_len else to_the_end
+            requests.append(Request("", ids, fitting, echo=self._echo(prompt, ids), grammar=grammar))
         return requests
 
     def choice(self, index: int, delta: Delta) -> Json:
@@ -59,8 +67,8 @@ class CompletionCall(GenerationCall):
     def _echo(self, prompt: str | list[int], ids: tuple[int, ...]) -> str | None:
         if not self.body.echo:
             return None
-        engine = self.target.base.engine
+        tokenizer, special = self.target.base.engine.tokenizer, self.body.add_special_tokens is not False
         is_whole = isinstance(prompt, str) and not (
-            self.body.truncate_prompt_tokens and len(self.body.encode(engine, prompt)) > len(ids)
+            self.body.truncate_prompt_tokens and len(tokenizer.encode(prompt, special, enough=len(ids) + 1)) > len(ids)
         )
-        return str(prompt) if is_whole else engine.tokenizer.decode(ids)
+        return str(prompt) if is_whole else tokenizer.decode(ids)

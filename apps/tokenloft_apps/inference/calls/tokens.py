@@ -44,15 +44,15 @@ class TokenizeBody(msgspec.Struct, kw_only=True):
         refuse_fields(self, "with_pieces", instead=" Use return_token_strs.")
         if not self.parse_special:
             raise invalid("parse_special", "special tokens in a prompt are always read as such.")
+        limit = MAX_SPELLED_TOKENS if self.return_token_strs else MAX_TOKENS
         if self.prompt is not None and self.messages is None:
-            tokens = engine.tokenizer.encode(self.prompt, self.add_special_tokens is not False)
+            tokens = engine.tokenizer.encode(self.prompt, self.add_special_tokens is not False, enough=limit + 1)
         elif self.messages is not None and self.prompt is None:
             expand = images.for_prompt(engine, image_urls(self.messages)).expand
             prompt = render(target.chat_template, self.messages, self, expand)
             tokens = prompt.encode(add_special_tokens=bool(self.add_special_tokens))
         else:
             raise invalid("prompt", "send either prompt or messages.")
-        limit = MAX_SPELLED_TOKENS if self.return_token_strs else MAX_TOKENS
         if len(tokens) > limit:
             raise invalid(
                 "prompt" if self.prompt else "messages", f"it has more than {limit:,} tokens. Send it in parts."
