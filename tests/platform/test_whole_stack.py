@@ -25,7 +25,7 @@ def test_the_sdk_manages_it(server):
         projects = client.admin.organization.projects
         key = projects.service_accounts.create(projects.create(name="sdk").id, name="bot").api_key
     export = server.http.get("/v1/organization/usage/export?start_time=0", headers={"x-api-key": key.value})
-    assert export.text.endswith(",duration_ms,batch\r\n")
+    assert export.text.startswith("\ufeffstarted_at,request_id,")
 
 
 def test_a_large_upload_is_never_in_memory(server):
