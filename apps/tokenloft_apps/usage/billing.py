@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -34,9 +34,9 @@ class Line:
     cost: int = 0  # picodollars
 
 
-def bill(start: int, end: int, matching: Q) -> list[Line]:
+def bill(start: int, end: int, matching: Q, users: Sequence[str] | None = None) -> list[Line]:
     """A line for each project and model with any usage, in the order of their names."""
-    rows = sum_usage(start, end, DAY, matching, ["project_id", "model", "kind", *PRICE_COLUMNS])
+    rows = sum_usage(start, end, DAY, matching, ["project_id", "model", "kind", *PRICE_COLUMNS], users)
     names = dict(Project.objects.filter(id__in={row.project_id for row in rows}).values_list("id", "name"))
     lines: dict[tuple[str, str], Line] = {}
     for row in rows:

@@ -23,6 +23,13 @@ from tokenloft_apps.usage.rates import Bucket, Rates, bucket_id
 
 _LIMITS = ", ".join(each.name for each in fields(Limits))
 _PRICES = "input_price, cached_input_price, output_price"
+# How many entries are open, and what they hold: granted, and not yet generated. It takes a further condition.
+OPEN_SUMS = """
+    SELECT project_id, key_id, date(started_at) AS day, batch, COUNT(*) AS entries,
+        SUM(granted_tokens - generated_tokens) AS tokens,
+        SUM((granted_tokens - generated_tokens) * output_price) AS cost
+    FROM usage_entry WHERE server_id IS NOT NULL {} GROUP BY 1, 2, 3, 4
+"""
 
 
 class Sql(NamedTuple):
@@ -228,13 +235,7 @@ class Books:
             for unit in ("requests", "tokens")
             for batch in (False, True)
         ]
-        open_entries = Sql(
-            "(SELECT key_id, date(started_at) AS day, batch, COUNT(*) AS entries,"
-            " SUM(granted_tokens - generated_tokens) AS tokens,"
-            " SUM((granted_tokens - generated_tokens) * output_price) AS cost"
-            " FROM usage_entry WHERE server_id IS NOT NULL AND project_id = %s GROUP BY 1, 2, 3) AS sums",
-            [self.project_id],
-        )
+        open_entries = Sql(f"({OPEN_SUMS.format('AND project_id = %s')}) AS sums", [self.project_id])
         entry_columns = (
             f"id, key_id, date(started_at), kind, batch, {_PRICES}, prompt_tokens, granted_tokens, generated_tokens"
         )
@@ -298,7 +299,7 @@ class Books:
             )
             statements.append(_update_entries(assignments, [(each, *ending) for each, ending in self._closed.items()]))
         if self._dropped:
-            statements.append(Sql(f"DELETE FROM usage_entry WHERE id IN ({_marks(self._dropped)})", self._dropped))
+            statements.append(Sql(f"DELETE FROM usage_entry WHERE id IN ({marks(self._dropped)})", self._dropped))
         if self._charges:
             values, parameters = _values([(name, *amount) for name, amount in self._charges.items()])
             additions = "tokens = old.tokens + excluded.tokens, cost = old.cost + excluded.cost"
@@ -316,17 +317,17 @@ class Books:
         return statements
 
 
-def _marks(values: Collection[object]) -> str:
+def marks(values: Collection[object]) -> str:
     return ", ".join(["%s"] * len(values))
 
 
 def _where_in(columns: str, source: str, values: Collection[object]) -> tuple[str, Sql] | None:
-    return (columns, Sql(f"{source} IN ({_marks(values)})", list(values))) if values else None
+    return (columns, Sql(f"{source} IN ({marks(values)})", list(values))) if values else None
 
 
 def _values(rows: Sequence[Sequence[object]]) -> Sql:
     """Both databases call its columns column1, column2 and so on."""
-    return Sql(f"VALUES {', '.join([f'({_marks(rows[0])})'] * len(rows))}", [value for row in rows for value in row])
+    return Sql(f"VALUES {', '.join([f'({marks(rows[0])})'] * len(rows))}", [value for row in rows for value in row])
 
 
 def _update_entries(assignments: str, rows: Sequence[Sequence[object]]) -> Sql:

@@ -5,14 +5,11 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
-from django.utils import timezone
-
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.registry.models import ServedModel
 from tokenloft_apps.registry.prices import PICODOLLARS_PER_CENT, Prices, dollars
 from tokenloft_apps.tenants.caller import Limits, Owner
 from tokenloft_apps.tenants.models import MAX_SPEND_CENTS
-from tokenloft_apps.usage.models import Tally
 
 DAY, MONTH = "%Y-%m-%d", "%Y-%m"
 
@@ -157,15 +154,9 @@ def _spent(budget: Budget, need: Amount) -> LimitError:
     return insufficient_quota(budget.owner, budget.name, message)
 
 
-def is_spend_limit_reached(subject_id: str, cents: int) -> bool:
-    """Whether what is left this month is too little for one token in and one out of some model."""
-    tally = Tally.objects.filter(id=tally_id(subject_id, MONTH, timezone.now())).first()
-    left = cents * PICODOLLARS_PER_CENT - (tally.cost if tally else 0)
-    return left <= 0 or any(left < model.prices.highest_cost(1, 1) for model in ServedModel.objects.all())
-
-
 def unpriced_warning() -> str | None:
     """For whoever sets a spend limit."""
-    if not (names := [model.name for model in ServedModel.objects.order_by("name") if not any(model.prices)]):
+    served = ServedModel.objects.filter(enabled=True).order_by("name")
+    if not (names := [model.name for model in served if not any(model.prices)]):
         return None
     return f"A spend limit does not bound the use of a model that has no price. These have none: {', '.join(names)}."

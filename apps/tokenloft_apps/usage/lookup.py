@@ -38,9 +38,9 @@ class Explanation:
 def explain(identifier: str, matching: Q) -> Explanation | None:
     """`matching` confines the search, by `project_id` or `key_id`."""
     identifier = label(identifier.strip())
-    # Sorted here, because with ORDER BY a database may prefer to scan the table by its primary key.
-    entries = Entry.objects.filter(matching, Q(request_id=identifier) | Q(reply_id=identifier))
-    if entry := max(entries, key=lambda each: each.id, default=None):
+    # `matching` waits for the second query, or SQLite would search by the index of a key or project.
+    ids = list(Entry.objects.filter(Q(request_id=identifier) | Q(reply_id=identifier)).values_list("id", flat=True))
+    if ids and (entry := next(iter(Entry.objects.filter(matching, id=max(ids))), None)):
         return of_entry(entry)
     refusal = next(iter(Refusal.objects.filter(matching, request_id=identifier)), None)
     return of_refusal(refusal) if refusal else None

@@ -9,7 +9,7 @@ from django.conf import settings
 from django.utils import timezone
 
 from tokenloft_apps import database
-from tokenloft_apps.usage import rollups
+from tokenloft_apps.usage import alerts, deliveries, rollups
 
 
 @shared_task  # type: ignore[untyped-decorator]
@@ -23,6 +23,14 @@ def apply_retention() -> None:
     if settings.LEDGER_RETENTION_DAYS > 0:
         cutoff = timezone.now() - timedelta(days=settings.LEDGER_RETENTION_DAYS)
         _repeat(lambda: rollups.expire_batch(cutoff))
+
+
+@shared_task  # type: ignore[untyped-decorator]
+def send_alerts() -> None:
+    """Retries are kept in the database, not in the broker, so they outlast both it and the worker."""
+    for alert in alerts.find_new():
+        database.queue_write(alerts.raise_alert, alert).result()
+    deliveries.send_due()
 
 
 def _repeat(batch: Callable[[], int]) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tokenloft.settings.adapters import *
+from tokenloft.settings.alerts import *
 from tokenloft.settings.batches import *
 from tokenloft.settings.core import *
 from tokenloft.settings.finetuning import *
@@ -10,6 +11,7 @@ from tokenloft.settings.limits import *
 from tokenloft.settings.logins import *
 
 _schedules: list[dict[str, dict[str, Any]]] = [
+    ALERTS_SCHEDULE,
     BATCHES_SCHEDULE,
     CORE_SCHEDULE,
     LIMITS_SCHEDULE,

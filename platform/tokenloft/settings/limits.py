@@ -25,9 +25,6 @@ RESPONSE_RETENTION_DAYS = number("TOKENLOFT_RESPONSE_RETENTION_DAYS", 30)
 MAX_RESPONSE_BYTES_PER_PROJECT = number("TOKENLOFT_MAX_RESPONSE_BYTES_PER_PROJECT", 10 * 2**30)
 LEDGER_RETENTION_DAYS = number("TOKENLOFT_LEDGER_RETENTION_DAYS", 400)  # 0 keeps every row
 
-# `tenants` holds the limits, but only `usage`, which is above it, knows how much of them is spent.
-SPEND_LIMIT_CHECK = "tokenloft_apps.usage.budgets.is_spend_limit_reached"
-
 LIMITS_SCHEDULE = {
     "roll-up": {"task": "tokenloft_apps.usage.tasks.roll_up", "schedule": 30},
     "retention": {"task": "tokenloft_apps.usage.tasks.apply_retention", "schedule": 3600},

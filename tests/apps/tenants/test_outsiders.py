@@ -9,7 +9,8 @@ from tokenloft_apps.registry.services import declare_flag_model
 from tokenloft_apps.tenants import services
 from tokenloft_apps.tenants.models import AuditEvent
 
-OWN_USAGE = ("usage/completions", "usage/embeddings", "usage/export", "costs")  # test_reports confines these
+# The tests of `usage` confine these to a key's own project.
+OWN_USAGE = ("usage/completions", "usage/embeddings", "usage/export", "costs", "billing", "billing/export")
 
 
 def test_an_outsider_gets_nothing_from_any_route(client, manage, issue, project, actor):
@@ -31,7 +32,9 @@ def test_an_outsider_gets_nothing_from_any_route(client, manage, issue, project,
     assert len(routes) >= 36
     for method, path in routes:
         refusals = {None: 401, "wrong": 401, revoked_admin.value: 401, no_usage: 403}
-        if path not in OWN_USAGE:
+        if path.startswith("requests/"):
+            refusals[no_usage] = 404
+        elif path not in OWN_USAGE:
             refusals |= {neighbour: 403, member: 403}
         for key, status in refusals.items():
             reply = manage(method, path, {"name": "x", "start_time": 0}, key)

@@ -1,12 +1,17 @@
 import asyncio
+from dataclasses import fields
+from datetime import UTC, datetime
 
 import pytest
 
 from tests.apps.usage.pretend import Generation, begin, complete, entries
 from tokenloft_apps import database
+from tokenloft_apps.errors import ApiError
 from tokenloft_apps.registry.prices import PICODOLLARS_PER_CENT
-from tokenloft_apps.usage import metering
-from tokenloft_apps.usage.budgets import is_spend_limit_reached
+from tokenloft_apps.tenants.caller import Limits
+from tokenloft_apps.usage import metering, training
+from tokenloft_apps.usage.allowances import GRANT_TOKENS
+from tokenloft_apps.usage.standing import describe_spend_limit
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -48,8 +53,54 @@ async def test_a_prompt_must_leave_room_unless_nothing_is_generated(key_with):
 
 
 async def test_a_limit_of_zero_is_not_no_limit(key_with):
-    for name in ("tokens_per_day", "requests_per_minute", "tokens_per_minute", "concurrent_requests"):
-        assert (await complete(await key_with(**{name: 0}))).headers["x-should-retry"] == "false"
+    for field in fields(Limits):  # the model has no price
+        refusal = await complete(await key_with(**{field.name: 0}))
+        assert (refusal.limit, refusal.headers["x-should-retry"]) == (
+            f"key.{field.name.removesuffix('_cents')}",
+            "false",
+        )
+
+
+async def test_a_spend_limit_of_zero_stops_a_running_request_for_a_model_with_no_price(key_with, limit_project):
+    running = await begin(await key_with(), 4, OPEN_ENDED)
+    await limit_project(spend_limit_cents=0)
+    assert (await running.run()).made == [GRANT_TOKENS]
+
+
+async def test_the_api_shows_what_is_used_and_warns_of_a_model_with_no_price(key_with, set_prices, project, manage):
+    def call(*arguments):
+        return database.read(lambda: manage(*arguments).json())
+
+    await set_prices()
+    change = {"limits": {"tokens_per_day": 500}, "spend_limit": {"threshold_amount": 100}}
+    assert (await call("POST", f"projects/{project.id}", change))["spend_limit"]["warning"].endswith("have none: m.")
+    await set_prices(input="10", output="100")
+    key = await key_with(tokens_per_month=400)
+    await complete(key)
+    await begin(key, 10, OPEN_ENDED)  # its grant is not yet used
+
+    tomorrow, next_month = (int(datetime(2030, *day, tzinfo=UTC).timestamp()) for day in ((1, 31), (2, 1)))
+    assert (await call("GET", f"projects/{project.id}"))["budgets"] == [
+        {"name": "tokens_per_day", "unit": "tokens", "limit": 500, "used": 50, "resets_at": tomorrow},
+        {"name": "spend_limit", "unit": "cents", "limit": 100, "used": 0.374, "resets_at": next_month},
+    ]
+    limit = await call("GET", f"projects/{project.id}/spend_limit")
+    assert (limit["used_amount"], limit["warning"]) == (0.374, None)
+    assert (await call("GET", f"projects/{project.id}/api_keys/{key.key.id}"))["budgets"][0]["used"] == 50
+
+
+async def test_a_job_holds_its_tokens_until_it_is_billed_for_those_it_trained_on(key_with, set_prices):
+    await set_prices(training="2")
+    key = await key_with(tokens_per_month=1000)
+    with pytest.raises(ApiError, match="needs at least 1,001 tokens"):
+        await database.write(training.reserve_training, key.key.id, "ftjob-0", "m", "pet", 1001)
+    held = await database.write(training.reserve_training, key.key.id, "ftjob-1", "m", "pet", 990)
+    assert (await complete(key, 4, OPEN_ENDED)).made == [6]
+    for _ in range(2):
+        await database.write(training.settle_training, held, 700, "cancelled")
+    assert (await complete(key, 4, OPEN_ENDED)).made == [286]
+    [job] = [entry for entry in await entries() if entry.kind == "training"]
+    assert (job.request_id, job.outcome, job.cost) == ("ftjob-1", "cancelled", 700 * 2 * 10**6)
 
 
 async def test_an_open_ended_request_leaves_room_for_its_neighbour(key_with):
@@ -95,12 +146,12 @@ async def test_spend_is_exact_and_keeps_the_price_of_its_time(key_with, set_pric
     await set_prices(input="100", output="100")
     first.step(0)
     await first.meter.settle("completed", cached_tokens=7)
-    assert not await database.read(is_spend_limit_reached, key.key.id, 1)
+    assert (await database.read(describe_spend_limit, key.key))["enforcement"] == {"status": "inactive"}
     assert (await complete(key, 4, OPEN_ENDED)).made == [89]  # the seven picodollars cost it the ninetieth
     assert [entry.cost for entry in await entries()] == [600_000_007, 9_300_000_000]
     assert sum(entry.cost for entry in await entries()) <= PICODOLLARS_PER_CENT
     assert (await complete(key, 1)).code == "spend_limit"
-    assert await database.read(is_spend_limit_reached, key.key.id, 1)
+    assert (await database.read(describe_spend_limit, key.key))["enforcement"] == {"status": "enforcing"}
     assert (await complete(key, model="free")).made == [36]
 
 

@@ -17,10 +17,9 @@ from tokenloft_apps.tenants import services
 from tokenloft_apps.tenants.api.limits import (
     GuardsLimits,
     LimitsObject,
-    SpendLimit,
+    ShowsLimits,
     SpendLimitChange,
     as_columns,
-    spend_limit_of,
 )
 from tokenloft_apps.tenants.api.projects import find_project
 from tokenloft_apps.tenants.caller import SCOPES
@@ -99,25 +98,19 @@ class AdminKey(Schema):
         return KeyOwner({"type": "service_account", "service_account": account}).data if account else {}
 
 
-class ProjectKey(AdminKey):
+class ProjectKey(ShowsLimits, AdminKey):
     object = constant("organization.project.api_key")
     status = serializers.SerializerMethodField()
     owner_project_access = serializers.SerializerMethodField()
     deleted_at = UnixTime(source="revoked_at", allow_null=True)
     scopes = texts()
     models = texts(source="allowed_models", allow_null=True)
-    limits = LimitsObject()
-    spend_limit = serializers.SerializerMethodField()
 
     def get_status(self, key: ApiKey) -> str:
         return "active" if key.state == "active" else "inactive"
 
     def get_owner_project_access(self, key: ApiKey) -> str:
         return "inactive" if key.service_account and key.service_account.deleted_at else "active"
-
-    @extend_schema_field(SpendLimit(allow_null=True))
-    def get_spend_limit(self, key: ApiKey) -> dict[str, Any] | None:
-        return spend_limit_of(key)
 
 
 class KeyListQuery(PageQuery):

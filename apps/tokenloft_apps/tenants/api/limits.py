@@ -3,13 +3,14 @@
 import difflib
 import re
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 from django.conf import settings
-from django.utils.module_loading import import_string
+from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
-from tokenloft_apps.schemas import ClosedSchema, Schema
+from tokenloft_apps.schemas import ClosedSchema, Schema, UnixTime
 from tokenloft_apps.tenants.models import MAX_LIMIT, MAX_SPEND_CENTS, ApiKey, Project
 
 # Also catches the names that other gateways use, such as `max_budget` and `rpm_limit`.
@@ -70,7 +71,38 @@ class Enforcement(Schema):
 
 
 class SpendLimit(SpendLimitChange):
+    used_amount = serializers.FloatField(help_text="In US cents, this UTC month.")
     enforcement = Enforcement()
+    warning = serializers.CharField(allow_null=True, help_text="Names the models that have no price, if there are any.")
+
+
+@extend_schema_field(float)
+class _Quantity(serializers.ReadOnlyField):
+    """Whole tokens, or cents with their fractions."""
+
+
+class BudgetObject(Schema):
+    name = serializers.CharField(help_text="`tokens_per_day`, `tokens_per_month` or `spend_limit`.")
+    unit = serializers.CharField(help_text="`tokens` or `cents`.")
+    limit = _Quantity()
+    used = _Quantity()
+    resets_at = UnixTime()
+
+
+class ShowsLimits(Schema):
+    """What a project's object and a key's have in common."""
+
+    limits = LimitsObject()
+    spend_limit = serializers.SerializerMethodField()
+    budgets = serializers.SerializerMethodField(help_text="Each budget that is set, with how much of it is used.")
+
+    @extend_schema_field(SpendLimit(allow_null=True))
+    def get_spend_limit(self, owner: ApiKey | Project) -> dict[str, Any] | None:
+        return spend_limit_of(owner)
+
+    @extend_schema_field(BudgetObject(many=True))
+    def get_budgets(self, owner: ApiKey | Project) -> Any:
+        return BudgetObject(import_module(settings.BUDGET_STANDING_MODULE).describe_budgets(owner), many=True).data
 
 
 def as_columns(attrs: dict[str, Any]) -> dict[str, Any]:
@@ -82,10 +114,9 @@ def as_columns(attrs: dict[str, Any]) -> dict[str, Any]:
 
 
 def spend_limit_of(owner: ApiKey | Project) -> dict[str, Any] | None:
-    if (cents := owner.spend_limit_cents) is None:
+    if owner.spend_limit_cents is None:
         return None
-    status = "enforcing" if import_string(settings.SPEND_LIMIT_CHECK)(owner.id, cents) else "inactive"
-    return SpendLimit({"threshold_amount": cents, "enforcement": {"status": status}}).data
+    return SpendLimit(import_module(settings.BUDGET_STANDING_MODULE).describe_spend_limit(owner)).data
 
 
 def refuse_unsupported(data: Any, *names: str) -> None:

@@ -13,6 +13,7 @@ from tokenloft_apps.tenants import services
 from tokenloft_apps.tenants.api.limits import (
     GuardsLimits,
     LimitsObject,
+    ShowsLimits,
     SpendLimit,
     SpendLimitChange,
     as_columns,
@@ -39,13 +40,12 @@ class NewProject(ProjectChange):
     name = serializers.CharField(max_length=200)
 
 
-class ProjectObject(Schema):
+class ProjectObject(ShowsLimits):
     object = constant("organization.project")
     id = serializers.CharField()
     name = serializers.CharField()
     status = serializers.CharField(help_text="`active` or `archived`.")
     weight = serializers.FloatField()
-    limits = LimitsObject()
     groups = texts()
     created_at = UnixTime()
     archived_at = UnixTime(allow_null=True)

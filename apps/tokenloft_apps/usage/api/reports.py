@@ -16,10 +16,11 @@ from tokenloft_apps.registry.models import PRICE_COLUMNS
 from tokenloft_apps.registry.prices import dollars
 from tokenloft_apps.schemas import LAST_UNIX_SECOND, Schema, constant
 from tokenloft_apps.tenants.permissions import admin_or_scope, request_caller
-from tokenloft_apps.usage import export, queries, reports
+from tokenloft_apps.usage import export, reports
+from tokenloft_apps.usage.api import queries
+from tokenloft_apps.usage.api.queries import GROUP_COLUMNS, GROUP_CONSTANTS, CostsQuery, Selection, UsageQuery
 from tokenloft_apps.usage.models import IS_CLOSED, Entry, Rollup
 from tokenloft_apps.usage.periods import floor_to, started_within
-from tokenloft_apps.usage.queries import GROUP_COLUMNS, GROUP_CONSTANTS, CostsQuery, Selection, UsageQuery
 
 Query = dict[str, Any]
 Result = dict[str, Any]

@@ -1,0 +1,1 @@
+"""The routes for usage, costs, bills, single requests and spend alerts."""

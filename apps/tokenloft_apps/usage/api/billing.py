@@ -1,0 +1,72 @@
+"""What each project owes, as JSON and as CSV."""
+
+from typing import Any
+
+from django.http import HttpResponse
+from django.utils import timezone
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from tokenloft_apps.registry.prices import dollars
+from tokenloft_apps.schemas import Schema, constant
+from tokenloft_apps.tenants.permissions import admin_or_scope, request_caller
+from tokenloft_apps.usage import billing
+from tokenloft_apps.usage.api import queries
+from tokenloft_apps.usage.api.queries import Selection
+
+
+class Dollars(serializers.FloatField):
+    def to_representation(self, value: Any) -> float:
+        return float(dollars(value))
+
+
+class BillLine(Schema):
+    project_id = serializers.CharField()
+    project_name = serializers.CharField()
+    model = serializers.CharField()
+    requests = serializers.IntegerField()
+    input_tokens = serializers.IntegerField(help_text="The cached ones included.")
+    input_cached_tokens = serializers.IntegerField(source="cached_tokens")
+    output_tokens = serializers.IntegerField()
+    training_tokens = serializers.IntegerField()
+    cost_usd = Dollars(source="cost")
+
+
+class Bill(Schema):
+    object = constant("organization.bill")
+    start_time = serializers.IntegerField()
+    end_time = serializers.IntegerField()
+    lines = BillLine(many=True, help_text="One for each project and model with any usage.")
+    cost_usd = Dollars(source="cost")
+
+
+class BillView(APIView):
+    permission_classes = [admin_or_scope("usage")]
+
+    @extend_schema(parameters=[Selection], responses=Bill)
+    def get(self, request: Request) -> Response:
+        start, end, lines = _bill(request)
+        total = sum(line.cost for line in lines)
+        return Response(Bill({"start_time": start, "end_time": end, "lines": lines, "cost": total}).data)
+
+
+class BillExportView(APIView):
+    permission_classes = [admin_or_scope("usage")]
+
+    @extend_schema(parameters=[Selection], responses={(200, "text/csv"): str})
+    def get(self, request: Request) -> HttpResponse:
+        headers = {"content-disposition": 'attachment; filename="billing.csv"'}
+        return HttpResponse(billing.as_csv(*_bill(request)), "text/csv; charset=utf-8", headers=headers)
+
+
+def _bill(request: Request) -> tuple[int, int, list[billing.Line]]:
+    query = Selection.read_query(request)
+    start, end = query["start_time"], query.get("end_time", int(timezone.now().timestamp()) + 1)
+    return (
+        start,
+        end,
+        billing.bill(start, end, queries.matching(query, request_caller(request)), queries.users_of(query)),
+    )
