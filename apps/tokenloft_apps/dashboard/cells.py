@@ -45,7 +45,7 @@ def some(names: Sequence[str], most: int) -> str:
 
 
 def refreshed(key: str, content: object, *, while_: bool = False) -> SafeString:
-    """A part that dashboard.js replaces with the part of the same key in a newer copy of the page.
+    """A part that live.js replaces with the part of the same key in a newer copy of the page.
 
     It fetches such a copy every few seconds for as long as any part on the page has `while_` set.
     """

@@ -71,11 +71,11 @@ def usage_series(span: Span, groups: list[Group], name_of: Callable[[tuple[str, 
     ranked = sorted(
         groups, key=lambda group: -max(read(group.total) / (read(total) or 1) for read in MEASURES.values())
     )
-    shown, rest = (ranked, []) if len(ranked) <= MOST_SERIES else (ranked[: MOST_SERIES - 1], ranked[MOST_SERIES - 1 :])
-    lines = [(name_of(group.id), group.by_bucket) for group in shown]
+    rest = {group.id for group in ranked[MOST_SERIES - 1 :]} if len(groups) > MOST_SERIES else set()
+    lines = [(name_of(group.id), group.by_bucket) for group in groups if group.id not in rest]
     if rest:
         together: dict[int, Sums] = defaultdict(Sums)
-        for group in rest:
+        for group in ranked[MOST_SERIES - 1 :]:
             for bucket, sums in group.by_bucket.items():
                 together[bucket] += sums
         lines.append((f"{len(rest):,} others", together))

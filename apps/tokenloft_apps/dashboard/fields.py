@@ -96,7 +96,7 @@ class LimitsForm(RowForm):
 
     def warn_of_unpriced_models(self) -> None:
         """After a save that sets a spend limit."""
-        if "spend_limit_cents" in self.changed_data and (warning := gauges.spend_warning(self.instance)):
+        if "spend_limit_cents" in self.changed_data and (warning := gauges.spend_warning(self.request, self.instance)):
             messages.warning(self.request, warning)
 
     def refuse_unknown_models(self, field: str, known: Collection[str]) -> None:

@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.safestring import SafeString
 
 from tokenloft_apps.dashboard import cells
+from tokenloft_apps.dashboard.base import is_operator
 from tokenloft_apps.registry.prices import PICODOLLARS_PER_CENT
 from tokenloft_apps.tenants.authentication import caller_of
 from tokenloft_apps.tenants.models import ApiKey, Project
@@ -65,8 +67,11 @@ def gauges_of(owner: ApiKey | Project) -> list[Gauge]:
     return [*gauges, *budget_gauges([owner])]
 
 
-def spend_warning(*owners: ApiKey | Project) -> str | None:
-    return unpriced_warning() if any(owner.spend_limit_cents is not None for owner in owners) else None
+def spend_warning(request: HttpRequest, *owners: ApiKey | Project) -> str | None:
+    """A member is not told the names, since their project may be denied some of those models."""
+    if all(owner.spend_limit_cents is None for owner in owners) or not (warning := unpriced_warning()):
+        return None
+    return warning if is_operator(request) else "Some models have no price, and a spend limit does not bound their use."
 
 
 def fullest_bar(owner: ApiKey | Project) -> str:

@@ -97,7 +97,7 @@ def _namer(form: OverviewForm) -> Callable[[tuple[str, ...]], str]:
 
     def end_user_name(group: tuple[str, ...]) -> str:
         if not group:
-            return "Refusals, which are not counted by end user"
+            return "Refusals, of all end users"
         project_id, user = group
         name = {"": "(no end user)", OTHER_USERS: "(further end users)"}.get(user, user)
         return name if form.cleaned_data["project"] else f"{projects.get(project_id, project_id)}: {name}"

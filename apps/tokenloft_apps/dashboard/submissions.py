@@ -1,6 +1,6 @@
 """A form has its effect once, however often the browser sends it.
 
-dashboard.js ignores a second click. This catches the rest: a reload, or a proxy that repeats a request.
+forms.js ignores a second click. This catches the rest: a reload, or a proxy that repeats a request.
 """
 
 import secrets

@@ -20,6 +20,7 @@ AUTOCOMPLETE = "/admin/autocomplete/?app_label=tenants&model_name={}&field_name=
 @pytest.fixture(autouse=True)
 def foreign(actor, issue, log_in, project):
     other = services.create_project(actor, name="foreign", tokens_per_day=0)
+    services.update_project(actor, project, spend_limit_cents=100)
     neighbour = log_in("foreign-user").user
     users.set_membership(actor, other, neighbour, True)
     key = issue(other, name="foreign-key", tokens_per_day=0).key
@@ -59,6 +60,7 @@ def test_no_list_filter_count_or_autocomplete_tells_of_another_project(member, o
 
     urls += [f"{url}?{query}" for url in lists for query in ("q=oreig", f"project_id={other.id}", f"key_id={key.id}")]
     urls += [f"/admin/?project={other.id}", f"/admin/playground/?project={other.id}"]
+    urls += [f"/admin/tenants/project/{member.user.projects.get().id}/change/"]
     urls += [f"/admin/billing/{ending}?project={other.id}" for ending in ("", "export/")]
     urls += ["/admin/usage/entry/?q=req_1b", "/admin/usage/entry/?q=req_refused"]
     for url in urls:

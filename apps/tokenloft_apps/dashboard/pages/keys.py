@@ -223,7 +223,7 @@ class KeyAdmin(ProjectAdminBase):
             "usage": f"key_id={row.id}",
             "status": self.status(row),
             "issuer": self.issuer(row),
-            "warnings": [gauges.spend_warning(row, row.project)],
+            "warnings": [gauges.spend_warning(request, row, row.project)],
         }
         return render_to_string("dashboard/key_panel.html", context | {"key": row})
 

@@ -121,7 +121,7 @@ class ProjectAdmin(ProjectAdminBase):
             "project": row,
             "memberships": row.memberships.select_related("user").order_by("user__username"),
             "warnings": [
-                gauges.spend_warning(row),
+                gauges.spend_warning(request, row),
                 *(f"Its list of models names “{name}”, which is no model or adapter." for name in unknown),
             ],
         }
