@@ -31,7 +31,7 @@ def time_page(client: Client, url: str) -> tuple[float, float]:
     times = []
     for _ in range(5):
         clock, processor = time.perf_counter(), time.process_time()
-        assert client.get(url).status_code == 200
+        assert client.get(url, follow=True).status_code == 200
         times.append((1000 * (time.perf_counter() - clock), 1000 * (time.process_time() - processor)))
     return statistics.median(each[0] for each in times), statistics.median(each[1] for each in times)
 
@@ -52,6 +52,8 @@ def main() -> None:
         "Usage, for a member of two projects": (member, USAGE),
         "Usage, with a filter that no row passes": (operator, f"{USAGE}?outcome=error"),
         "Usage, searched for a request id": (operator, f"{USAGE}?q=req_5"),
+        "Billing, this month": (operator, "/admin/billing/"),
+        "Overview, 30 days by end user": (operator, "/admin/?range=30d&by=user"),
         "Overview, 30 days by key": (operator, "/admin/?range=30d&by=key_id"),
     }
     for name, (client, url) in pages.items():

@@ -99,7 +99,7 @@ def accept_with_password(invitation: Invitation, username: str, password: str) -
 
 def _send(invitation: Invitation, url: str) -> bool:
     """Not in a Celery task, since the secret link would then be stored in the broker."""
-    if not getattr(settings, "EMAIL_URL", ""):
+    if not settings.EMAIL_URL:
         return False
     text = f"You are invited to Tokenloft. Open this link within {LIFETIME.days} days to make your account:\n\n{url}\n"
     try:

@@ -12,6 +12,7 @@ from tokenloft_apps.registry.models import ServedModel
 from tokenloft_apps.tenants import invitations, services, users
 from tokenloft_apps.tenants.models import ApiKey, AuditEvent
 from tokenloft_apps.usage.rollups import roll_up_batch
+from tokenloft_apps.usage.spend_alerts import create_spend_alert
 
 KEYS = "/admin/tenants/apikey/"
 AUTOCOMPLETE = "/admin/autocomplete/?app_label=tenants&model_name={}&field_name={}"
@@ -35,6 +36,7 @@ def foreign(actor, issue, log_in, project):
         issue(None, name="foreign-admin-key").key,
         bill(key, model="foreign-model", request_id="req_1b", prompt_tokens=7000),
         refuse(key, model="foreign-model", code="foreign_cause"),
+        create_spend_alert(actor, other, threshold_cents=1),
         raise_alert(key, "A foreign budget is nearly spent."),
         store_adapter(other, "foreign-adapter"),
         store_adapter(None, "foreign-shared"),

@@ -13,6 +13,7 @@ from tokenloft_apps.registry.prices import Prices
 from tokenloft_apps.tenants import services, users
 from tokenloft_apps.tenants.authentication import digest_of, forget_callers, look_up
 from tokenloft_apps.tenants.models import ApiKey, AuditEvent, Project
+from tokenloft_apps.usage.models import SpendAlert
 
 SCRIPT = "<script>alert(1)</script>"
 KEYS, PROJECTS, USERS = "/admin/tenants/apikey/", "/admin/tenants/project/", "/admin/auth/user/"
@@ -152,6 +153,17 @@ def test_users_are_managed_and_nobody_locks_themselves_out(operator, project, cl
     assert User.objects.get().is_superuser
 
 
+def test_a_spend_alert_is_added_changed_and_deleted(operator, project):
+    page, fields = "/admin/usage/spendalert/", {"project": project.id, "threshold_cents": "12.5"}
+    assert "not one e-mail address" in operator.post(f"{page}add/", fields | {"recipients": "a@b.test; c@d.test"}).text
+    fields["recipients"] = "a@b.test, c@d.test"
+    assert "No e-mail will be sent" in operator.post(f"{page}add/", fields, follow=True).text
+    alert = SpendAlert.objects.get(project_id=project.id, threshold_cents=1250, recipients=["a@b.test", "c@d.test"])
+    assert "$7.00" in operator.post(f"{page}{alert.id}/change/", fields | {"threshold_cents": "7"}, follow=True).text
+    operator.post(f"{page}{alert.id}/delete/")
+    assert events() == ["spend_alert.created", "spend_alert.updated", "spend_alert.deleted"]
+
+
 def test_records_are_read_only(operator, issue):
     rows = {"usage/entry": bill(issue().key), "tenants/auditevent": AuditEvent.objects.first()}
     for page, row in rows.items():
@@ -177,5 +189,6 @@ def test_every_page_keeps_text_as_text_and_secrets_out(operator, actor):
         if "csv" not in page["content-type"]:
             assert not any(text in page.text for text in (SCRIPT, value, key.digest)), url
             assert not re.search(r'(src|href)="(https?:)?//', page.text), url
-            waiting |= set(re.findall(r'href="(/admin/[^"?]*)', page.text)) - seen
+            links = set(re.findall(r'href="(/admin/[^"?]*)', page.text)) - seen
+            waiting |= {link for link in links if not link.endswith("/download/")}  # this adapter has no files
     assert len(seen) > 30

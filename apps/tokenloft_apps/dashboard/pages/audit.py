@@ -26,6 +26,7 @@ _WORDINGS = {
     "Member removed": Q(type="user.deleted") & _IN_A_PROJECT,
     "User added": Q(type="user.added"),
     "Project archived": Q(type="project.archived"),
+    **{f"Fine-tuning job {verb}": Q(type=f"fine_tuning_job.{verb}") for verb in ("created", "cancelled")},
     "Batch cancelled": Q(type="batch.cancelled"),
     **{f"Invitation {verb}": Q(type=f"invite.{verb}") for verb in ("sent", "accepted", "deleted")},
     **{
@@ -37,6 +38,7 @@ _WORDINGS = {
             "service_account": "Service account",
             "model": "Model",
             "adapter": "Adapter",
+            "spend_alert": "Spend alert",
         }.items()
         for verb, wording in {"created": "created", "updated": "changed", "deleted": "deleted"}.items()
         if (kind, verb) != ("api_key", "deleted")
