@@ -43,7 +43,10 @@ def adapters(model, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def cluster(postgres, redis, s3, model, tmp_path_factory):
-    """Two replicas that share no folder, started at one moment on an empty database, behind nginx."""
+    """Two replicas that share no folder, started at one moment on an empty database, behind nginx.
+
+    Each is in a replica group of its own, "one" or "two".
+    """
     with ExitStack() as stack:
         nginx, url = stack.enter_context(Nginx()), postgres.new_database()
         env = s3.new_bucket() | {
@@ -53,8 +56,8 @@ def cluster(postgres, redis, s3, model, tmp_path_factory):
             "TOKENLOFT_PUBLIC_URL": nginx.url,
         }
         one, two = [
-            stack.enter_context(Replica(tmp_path_factory.mktemp("replica"), model, env, port=port))
-            for port in nginx.replica_ports
+            stack.enter_context(Replica(tmp_path_factory.mktemp(name), model, env, "--replica-group", name, port=port))
+            for name, port in zip(("one", "two"), nginx.replica_ports, strict=True)
         ]
 
         def ledger(project):

@@ -62,9 +62,9 @@ class Replica(Server):
     def ask(self, key=KEY, max_tokens=2, **body):
         return self.post("/v1/completions", key, **ENDLESS, max_tokens=max_tokens, **body)
 
-    def upload(self, name, folder, key):
+    def upload(self, name, folder, key, base_model="m"):
         files = [("files", (path.name, path.read_bytes())) for path in folder.glob("adapter_*")]
-        form = {"name": name, "base_model": "m", "replace": "true"}
+        form = {"name": name, "base_model": base_model, "replace": "true"}
         return self.request("POST", "/v1/adapters", key, data=form, files=files)
 
     def scores(self, model, key):
