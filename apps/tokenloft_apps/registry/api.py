@@ -13,11 +13,9 @@ from tokenloft_apps.paging import PageQuery, list_of, page_by_age
 from tokenloft_apps.registry import services, stand_ins
 from tokenloft_apps.registry.models import DTYPES, ENGINE_COLUMNS, ServedModel
 from tokenloft_apps.registry.prices import MAX_PRICE, PRICE_DECIMALS
-from tokenloft_apps.registry.validation import CHOICES, MAX_IDLE_SECONDS
+from tokenloft_apps.registry.validation import CHOICES, MAX_IDLE_SECONDS, SOURCE_HELP
 from tokenloft_apps.schemas import ClosedSchema, Deleted, Schema, UnixTime, constant, texts
 from tokenloft_apps.tenants.permissions import request_actor
-
-SOURCE_HELP = "A hub id, owner/repo:Q4_K_M for one GGUF file of it, or a folder or GGUF file on the server."
 
 
 def _price() -> serializers.DecimalField:

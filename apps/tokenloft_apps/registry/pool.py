@@ -128,7 +128,7 @@ class ModelPool:
                 built = await engines.load(spec.source, spec.config, report)
             except OutOfRoomError as error:
                 report("making room", None)
-                if not await self._make_room(state, getattr(error, "missing_bytes", None)):
+                if not await self._make_room(state, error.missing_bytes):
                     raise
             else:
                 model = LoadedModel(state.desired.names, spec.source, built.engine)
@@ -137,7 +137,8 @@ class ModelPool:
     async def _make_room(self, state: ModelState, missing_bytes: int | None) -> bool:
         """Unloads one model, but only if unloading all that may go would be enough. Returns whether to try again.
 
-        Other on-demand models go first, and the model's own working engine goes last.
+        Other on-demand models go first. The model's own working engine goes last, and only if it is known how much
+        memory is missing.
         """
         while not self._unloading:
             if any(other.is_about_to_serve for other in self.states.values()):
@@ -145,7 +146,7 @@ class ModelPool:
                 continue
             evictable = [other for other in self.states.values() if other.can_be_evicted]
             reclaimable = sum(each.serving.model.engine.memory_bytes for each in (*evictable, state) if each.serving)
-            if missing_bytes is None or missing_bytes > reclaimable or not reclaimable:
+            if not (evictable if missing_bytes is None else missing_bytes <= reclaimable):
                 return False
             if not evictable:
                 self._retire(state)

@@ -9,6 +9,7 @@ from tokenloft_apps.registry.models import DTYPES, QUANTIZATIONS
 from tokenloft_engine import RequestError, SamplingParams
 from tokenloft_engine.config import MODEL_IMPLS
 
+SOURCE_HELP = "A hub id such as Qwen/Qwen3-0.6B, owner/repo:Q4_K_M for a GGUF file there, or a path on the server."
 MAX_NAME_LENGTH = 200
 MAX_IDLE_SECONDS = 2**31 - 1
 MAX_GROUPS = 100

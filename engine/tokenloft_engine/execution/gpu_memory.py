@@ -16,12 +16,11 @@ import torch
 
 from tokenloft_engine.config import EngineConfig
 from tokenloft_engine.errors import ModelError, OutOfRoomError
-from tokenloft_engine.execution.host_memory import useful_pages
+from tokenloft_engine.execution.host_memory import SHORTEST_CONTEXT, useful_pages
 from tokenloft_engine.execution.runner import ModelRunner
 
 Result = TypeVar("Result")
 _STEP_MARGIN = 1.5  # for the logits of the step before, and for gaps between torch's blocks
-_SHORTEST_CONTEXT = 512  # tokens; a load that leaves less fails
 _WORTH_GROWING = 1.05  # a new cache costs its prefixes, and a pause to record graphs
 _ADVICE = "Raise --gpu-memory-utilization, or lower --max-model-len, --max-loras, --max-lora-rank or --max-num-seqs."
 
@@ -31,6 +30,7 @@ class _Claim(NamedTuple):
     least: int  # pages; enough for the context that the model has promised
     most: int
     step_bytes: int
+    weight_bytes: int
 
 
 class GpuMemory:
@@ -39,6 +39,7 @@ class GpuMemory:
         self._loading = threading.RLock()
         self._claims: WeakKeyDictionary[ModelRunner, _Claim] = WeakKeyDictionary()
         self._utilization = 1.0
+        self._incoming_weight_bytes = 0  # of the model that is being loaded
 
     def load(self, load: Callable[[], Result]) -> Result:
         """Runs one load at a time. If it fails, the other models get back what they gave up for it."""
@@ -59,6 +60,7 @@ class GpuMemory:
             spare = self._for_caches() - self._promised()
             if weight_bytes > spare:
                 raise _no_room("its weights need", weight_bytes, spare)
+            self._incoming_weight_bytes = weight_bytes
             self._divide(weight_bytes)
 
     def admit(self, runner: ModelRunner, heaviest_step: Callable[[], object], config: EngineConfig) -> None:
@@ -70,15 +72,21 @@ class GpuMemory:
             pool, context = runner.pool, runner.model.max_length
             most = useful_pages(config, context, pool.page_size)
             wanted = most if config.kv_cache_tokens else pool.pages_for(context)
-            needed = most if config.kv_cache_tokens else pool.pages_for(min(context, _SHORTEST_CONTEXT))
+            needed = most if config.kv_cache_tokens else pool.pages_for(min(context, SHORTEST_CONTEXT))
 
-            self._claims[runner] = _Claim(page_bytes, 0, most, step_bytes)
+            self._claims[runner] = claim = _Claim(page_bytes, 0, most, step_bytes, self._incoming_weight_bytes)
+            self._incoming_weight_bytes = 0
             spare = self._for_caches() - self._promised()
             if needed * page_bytes > spare:
                 del self._claims[runner]
                 raise _no_room(f"a KV cache of {needed * pool.page_size} tokens needs", needed * page_bytes, spare)
-            self._claims[runner] = _Claim(page_bytes, min(wanted, spare // page_bytes), most, step_bytes)
+            self._claims[runner] = claim._replace(least=min(wanted, spare // page_bytes))
             self._divide()
+
+    def held_by(self, runner: ModelRunner) -> int:
+        """The rest of its cache does not count, since a load may take that as it is."""
+        claim = self._claims[runner]
+        return claim.weight_bytes + claim.least * claim.page_bytes
 
     def reclaim(self) -> None:
         gc.collect()
@@ -156,7 +164,9 @@ def _without_frames(error: Exception) -> Exception:
 
 def _no_room(what: str, needed: int, spare: int) -> OutOfRoomError:
     sizes = f"{what} {needed / 2**30:.2f} GiB, and {max(0, spare) / 2**30:.2f} GiB can be had"
-    return OutOfRoomError(f"The model would not fit on the GPU: {sizes}. {_ADVICE}")
+    error = OutOfRoomError(f"The model would not fit on the GPU: {sizes}. {_ADVICE}")
+    error.missing_bytes = needed - spare
+    return error
 
 
 def check_device(device: torch.device) -> None:

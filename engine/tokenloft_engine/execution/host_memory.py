@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TypeVar
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import psutil
 
@@ -16,6 +16,7 @@ from tokenloft_engine.execution.runner import ModelRunner
 
 Result = TypeVar("Result")
 
+SHORTEST_CONTEXT = 512  # tokens; a load that leaves less fails
 _CGROUP_FILES = [  # (limit, use, the line of memory.stat for file pages that can be dropped), in cgroup v2 and v1
     ("memory.max", "memory.current", "inactive_file"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_inactive_file"),
@@ -52,7 +53,8 @@ class HostMemory:
 
     def __init__(self, free: Callable[[], int] = free_memory) -> None:
         self._free, self._loading = free, threading.RLock()
-        self._runners: WeakSet[ModelRunner] = WeakSet()
+        self._weight_bytes: WeakKeyDictionary[ModelRunner, int] = WeakKeyDictionary()
+        self._incoming_weight_bytes = 0  # of the model that is being loaded
 
     def load(self, load: Callable[[], Result]) -> Result:
         with self._loading:
@@ -60,27 +62,34 @@ class HostMemory:
 
     def make_room(self, weight_bytes: int, config: EngineConfig) -> None:
         if weight_bytes > (available := self._available()):
-            raise OutOfRoomError(f"The model would not fit in memory: it needs about {_sizes(weight_bytes, available)}")
+            raise _no_room("The model would not fit in memory: it needs about", weight_bytes, available)
+        self._incoming_weight_bytes = weight_bytes
 
     def admit(self, runner: ModelRunner, heaviest_step: Callable[[], object], config: EngineConfig) -> None:
         available = self._available() - runner.state_bytes
-        pages = useful_pages(config, runner.model.max_length, runner.model.backend.page_size)
+        context, page_size = runner.model.max_length, runner.model.backend.page_size
+        pages = needed = useful_pages(config, context, page_size)
         if config.kv_cache_tokens is None:
-            pages = max(1, min(int(available * config.kv_memory_fraction) // runner.page_bytes, pages))
-        elif pages * runner.page_bytes > available:
-            sizes = _sizes(pages * runner.page_bytes, available)
-            raise OutOfRoomError(f"A KV cache of {config.kv_cache_tokens} tokens needs {sizes}")
+            needed = -(-min(context, SHORTEST_CONTEXT) // page_size)
+            pages = max(needed, min(int(available * config.kv_memory_fraction) // runner.page_bytes, pages))
+        if needed * runner.page_bytes > available:
+            tokens = config.kv_cache_tokens or needed * page_size
+            raise _no_room(f"A KV cache of {tokens} tokens needs", needed * runner.page_bytes, available)
         runner.allocate(pages)
-        self._runners.add(runner)
+        self._weight_bytes[runner], self._incoming_weight_bytes = self._incoming_weight_bytes, 0
+
+    def held_by(self, runner: ModelRunner) -> int:
+        return self._weight_bytes[runner] + runner.pool.pages * runner.page_bytes + runner.state_bytes
 
     def reclaim(self) -> None:
         gc.collect()
 
     def _available(self) -> int:
-        return self._free() - sum(runner.untouched_bytes for runner in self._runners)
+        return self._free() - sum(runner.untouched_bytes for runner in self._weight_bytes)
 
 
-def _sizes(needed: int, available: int) -> str:
-    return (
-        f"{needed / 2**30:.1f} GiB, and {max(0, available) / 2**30:.1f} GiB are free beside the other models' caches."
-    )
+def _no_room(what: str, needed: int, available: int) -> OutOfRoomError:
+    sizes = f"{needed / 2**30:.1f} GiB, and {max(0, available) / 2**30:.1f} GiB are free"
+    error = OutOfRoomError(f"{what} {sizes} beside the other models' caches.")
+    error.missing_bytes = needed - available
+    return error

@@ -33,6 +33,9 @@ class DeviceMemory(Protocol):
     def admit(self, runner: ModelRunner, heaviest_step: Callable[[], object], config: EngineConfig) -> None:
         """Gives a runner its caches."""
 
+    def held_by(self, runner: ModelRunner) -> int:
+        """About how many more bytes a later load could have if this runner's engine were dropped."""
+
     def reclaim(self) -> None:
         """Frees what the engines that have been dropped held."""
 

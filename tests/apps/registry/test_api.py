@@ -73,6 +73,14 @@ def test_a_deleted_model_keeps_its_price_for_late_requests_and_frees_its_name(ma
         ({"source": "gpt2", "dtype": "int3"}, 400, "dtype"),
         ({"source": "gpt2", "max_model_len": 0}, 400, "max_model_len"),
         ({"source": "gpt2", "chat_template": "template.jinja"}, 400, "chat_template"),
+        *(
+            ({"source": "gpt2", field: bad}, 400, field)
+            for field, bad in [
+                *(("quantization", "int3"), ("model_impl", "vllm"), ("revision", "../main"), ("idle_seconds", 0)),
+                *(("tool_call_parser", "nobody's"), ("reasoning_parser", "nobody's"), ("replica_groups", ["a b"])),
+                *(("sampling_defaults", each) for each in ("yes", [], {"seed": 1}, {"top_p": 2}, {"top_k": "1"})),
+            ]
+        ),
         ({"name": "alias", "prices": {"ouptut": 1}}, 400, "prices"),
         *(({"name": "alias", "prices": {"input": bad}}, 400, "prices.input") for bad in (-1, 1e-7, 1e40, "NaN", [])),
     ],
@@ -82,6 +90,16 @@ def test_refusals(manage, monkeypatch, body, status, param):
     reply = manage("POST", "models", body)
     assert (reply.status_code, reply.json()["error"]["param"]) == (status, param)
     assert ServedModel.objects.count() == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [("/models/owl/", "/models/owl"), ("./owl.Q4_K_M.gguf",) * 2, ("owner/owl-GGUF:Q4_K_M",) * 2],
+)
+def test_any_kind_of_source_gives_its_name(manage, source, name):
+    added = manage("POST", "models", {"source": source, "quantization": "int4"}).json()
+    assert (added["name"], added["source"], added["quantization"]) == (name, source, "int4")
+    assert manage("GET", f"models/{name}").json()["id"] == name
 
 
 def test_a_flag_decides_its_source(manage):

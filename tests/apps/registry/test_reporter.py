@@ -1,6 +1,6 @@
 import asyncio
 
-from tests.apps.registry.test_supervisor import until
+from tests.apps.registry.conftest import until
 from tokenloft_apps import database
 from tokenloft_apps.operations import reporter
 from tokenloft_apps.registry import replicas

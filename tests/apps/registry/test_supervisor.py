@@ -7,66 +7,13 @@ import weakref
 
 import pytest
 
+from tests.apps.registry.conftest import CALLER, refusal, settled, until
 from tokenloft_apps import database
-from tokenloft_apps.errors import ApiError
 from tokenloft_apps.inference import targets
 from tokenloft_apps.registry import engines, services
-from tokenloft_apps.registry.desired import DesiredModel, EngineSpec, ReplicaConfig
 from tokenloft_apps.registry.models import ServedModel
-from tokenloft_apps.registry.supervisor import Supervisor
 from tokenloft_apps.tenants.caller import Caller
-from tokenloft_engine import EngineConfig, ModelError, OutOfRoomError
-from tokenloft_engine.execution.memory import memory_of
-
-CONFIG = EngineConfig(device="cpu", attention_backend="reference", kv_cache_tokens=512)
-CALLER = Caller("key", "project")
-
-
-@pytest.fixture
-async def start(project, checkpoints, runtime):
-    supervisors = []
-
-    async def start(source=None):
-        source = str(source or checkpoints("llama"))
-        await database.write(services.declare_flag_model, ["m"], source)
-        supervisors.append(
-            Supervisor(runtime, ReplicaConfig((DesiredModel(("m",), EngineSpec(source, CONFIG)),), CONFIG))
-        )
-        await supervisors[-1].start()
-        runtime.started = True
-        return supervisors[-1]
-
-    yield start
-    for supervisor in supervisors:
-        supervisor.stop()
-    await runtime.stop()
-
-
-@pytest.fixture
-def change(manage):
-    async def change(path, **body):
-        reply = await asyncio.to_thread(manage, "POST", f"models{path}", body)
-        assert reply.status_code == 200, reply.text
-        return reply.json()
-
-    return change
-
-
-async def until(probe):
-    async with asyncio.timeout(60):
-        while not probe():  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
-
-
-async def settled(name):
-    await until(lambda: services.status_of(name)["status"] != "loading")
-    return services.status_of(name)
-
-
-async def refusal(name, caller=CALLER):
-    with pytest.raises(ApiError) as raised:
-        await targets.resolve(caller, name)
-    return raised.value.status
+from tokenloft_engine import ModelError
 
 
 async def test_a_load_shows_its_progress_and_can_be_called_off(start, change, checkpoints, monkeypatch):
@@ -74,7 +21,7 @@ async def test_a_load_shows_its_progress_and_can_be_called_off(start, change, ch
     halfway, go_on, stopped = threading.Event(), threading.Event(), threading.Event()
     build = engines._build
 
-    def paused_halfway(folder, config, report):
+    def paused_halfway(source, config, report):
         def watch(stage, progress):
             report(stage, progress)
             if progress and progress > 0.5:
@@ -82,7 +29,7 @@ async def test_a_load_shows_its_progress_and_can_be_called_off(start, change, ch
                 go_on.wait()
 
         try:
-            return build(folder, config, watch)
+            return build(source, config, watch)
         except ModelError:
             stopped.set()
             raise
@@ -135,9 +82,7 @@ async def test_a_flag_that_cannot_load_stops_the_start(start):
         await start("/no/such/folder")
 
 
-async def test_failures_name_their_cause_and_disturb_no_other(
-    start, runtime, change, checkpoints, tmp_path, monkeypatch
-):
+async def test_failures_name_their_cause_and_disturb_no_other(start, runtime, change, checkpoints, tmp_path, memory):
     await start()
     before, folder = runtime.find("m"), shutil.copytree(checkpoints("gpt2"), tmp_path / "model")
     weights = (folder / "model.safetensors").read_bytes()
@@ -147,10 +92,10 @@ async def test_failures_name_their_cause_and_disturb_no_other(
     assert await refusal("new") == 404
 
     (folder / "model.safetensors").write_bytes(weights)
-    with monkeypatch.context() as patched:
-        patched.setattr(memory_of("cpu"), "_free", lambda: len(weights) // 2)
-        await change("/new", reload=True)
-        assert "would not fit" in (await settled("new"))["reason"]
+    memory.free = len(weights) // 2
+    await change("/new", reload=True)
+    assert "would not fit" in (await settled("new"))["reason"]
+    memory.free = 1 << 30
     await change("/new", reload=True)
     assert (await settled("new"))["status"] == "ready"
     assert runtime.models[0] is before
@@ -168,18 +113,71 @@ async def test_unloading_waits_for_open_requests_and_then_drops_the_engine(start
     assert engine() is None
 
 
-async def test_a_reload_that_does_not_fit_beside_the_old_engine_takes_its_place(start, runtime, change, monkeypatch):
+async def test_a_reload_that_does_not_fit_beside_the_old_engine_takes_its_place(start, runtime, change, memory):
+    await start()
+    old = weakref.ref(runtime.find("m").engine)
+    memory.leave_room_for(1, like=old())
+    await change("/m", reload=True)
+    assert ((await settled("m"))["status"], old()) == ("ready", None)
+
+
+@pytest.fixture
+def heavy(checkpoints, tmp_path):
+    """A folder whose weights are far larger than the test's memory. The file is sparse, and is never read."""
+    folder = shutil.copytree(checkpoints("llama"), tmp_path / "heavy")
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.truncate(4 << 30)
+    return str(folder)
+
+
+async def test_a_reload_that_can_never_fit_leaves_the_working_model_alone(start, runtime, change, checkpoints, heavy):
+    await start()
+    await change("", name="new", source=str(checkpoints("llama")))
+    await settled("new")
+    before = runtime.find("new")
+    await change("/new", source=heavy)
+    assert "would not fit" in (await settled("new"))["reason"]
+    assert runtime.find("new") is before
+
+
+async def test_a_model_that_made_way_for_a_reload_that_failed_comes_back(start, runtime, change, memory, monkeypatch):
     await start()
     old, build = weakref.ref(runtime.find("m").engine), engines._build
+    memory.leave_room_for(1, like=old())
 
-    def room_for_one(*arguments):
-        if old():
-            raise OutOfRoomError("It would not fit.")
-        return build(*arguments)
+    def fails_once_it_has_room(source, config, report):
+        if config.max_model_len and not old():
+            raise ModelError("It broke.")
+        return build(source, config, report)
 
-    monkeypatch.setattr(engines, "_build", room_for_one)
-    await change("/m", reload=True)
-    assert (await settled("m"))["status"] == "ready"
+    monkeypatch.setattr(engines, "_build", fails_once_it_has_room)
+    await change("/m", max_model_len=32)
+    assert (await settled("m"))["reason"] == "It broke."
+    assert (await targets.resolve(CALLER, "m")).base.engine.max_model_len == 256
+
+
+async def test_sampling_defaults_are_off_until_asked_for_and_need_no_reload(
+    start, runtime, change, checkpoints, tmp_path, caplog
+):
+    folder = shutil.copytree(checkpoints("llama"), tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.6, "top_k": 20}')
+    await start(folder)
+    model = runtime.find("m")
+    assert model.sampling_defaults == {}
+    assert "temperature=0.6" in next(line for line in caplog.messages if "--generation-config auto" in line)
+    for given, expected in [("auto", {"temperature": 0.6, "top_k": 20}), ({"max_new_tokens": 5}, {"max_tokens": 5})]:
+        await change("/m", sampling_defaults=given)
+        assert (runtime.find("m"), model.sampling_defaults) == (model, expected)
+
+
+async def test_each_model_has_its_own_engine_settings(start, runtime, change, checkpoints):
+    await start()
+    await change("", source=f"{checkpoints('llama')}/", model_impl="transformers")
+    assert (await settled(name := str(checkpoints("llama"))))["status"] == "ready"
+    bridged, native = (type(runtime.find(each).engine.model).__module__ for each in (name, "m"))
+    assert ("bridge" in bridged, "bridge" in native) == (True, False)
+    await change(f"/{name}", revision="v1")
+    assert "only a model on the hub has a revision" in (await settled(name))["reason"]
 
 
 async def test_another_replicas_changes_arrive_but_not_its_flags(start, runtime, checkpoints):

@@ -7,57 +7,18 @@ from django.contrib import admin, messages
 from django.http import HttpRequest
 from django.template.loader import render_to_string
 from django.utils.html import format_html
-from unfold import widgets
 
 from tokenloft_apps.dashboard import cells, live
 from tokenloft_apps.dashboard.base import AdminBase, Command, actor_of
-from tokenloft_apps.dashboard.fields import Dollars, MultilineText, Names, Text
-from tokenloft_apps.dashboard.forms import RowForm, changes_in
-from tokenloft_apps.registry import services
-from tokenloft_apps.registry.models import DTYPES, PRICE_COLUMNS, ServedModel
-from tokenloft_apps.registry.prices import MAX_PRICE, PRICE_DECIMALS, Prices, dollars_per_million
+from tokenloft_apps.dashboard.forms import changes_in
+from tokenloft_apps.dashboard.pages.model_form import FIELDSETS, ModelForm
+from tokenloft_apps.registry import services, stand_ins
+from tokenloft_apps.registry.models import ServedModel
+from tokenloft_apps.registry.prices import dollars_per_million
 from tokenloft_apps.registry.runtime import get_runtime
 from tokenloft_apps.tenants.models import ApiKey, Project
 from tokenloft_apps.usage.models import Entry, Rollup
-from tokenloft_apps.usage.rollups import DAY
-
-_price = partial(Dollars, PRICE_DECIMALS, MAX_PRICE)
-
-
-class ModelForm(RowForm):
-    source = Text(max_length=1000, help_text="A hub id, such as Qwen/Qwen3-0.6B, or a folder on the server.")
-    name = Text(required=False, help_text="What requests and the ledger call it. By default, the source.")
-    aliases = Names(label="Other names", required=False, help_text="With commas between.")
-    max_model_len = forms.IntegerField(
-        label="Context length",
-        required=False,
-        min_value=1,
-        max_value=services.MAX_CONTEXT_LENGTH,
-        widget=widgets.UnfoldAdminIntegerFieldWidget,
-        help_text="A cap, in tokens. Empty: the model's own.",
-    )
-    dtype = forms.ChoiceField(
-        required=False,
-        choices=[("", "The server's default"), *zip(DTYPES, DTYPES, strict=True)],
-        widget=widgets.UnfoldAdminSelectWidget,
-    )
-    chat_template = MultilineText(
-        required=False,
-        strip=False,
-        widget=widgets.UnfoldAdminTextareaWidget({"rows": 5, "class": "code"}),
-        help_text="Jinja text. Empty: the model's own.",
-    )
-    input_price = _price(label="Input")
-    cached_input_price = _price(label="Cached input", help_text="Empty: the same as input.")
-    output_price = _price(label="Output")
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        if self.instance.cached_input_price == self.instance.input_price:
-            self.initial["cached_input_price"] = None
-
-    def _post_clean(self) -> None:
-        """The service fills the row and checks it."""
+from tokenloft_apps.usage.periods import DAY
 
 
 def _update(request: HttpRequest, model: ServedModel, form: forms.Form, *, news: str, **changes: Any) -> str:
@@ -68,14 +29,6 @@ def _update(request: HttpRequest, model: ServedModel, form: forms.Form, *, news:
 def _remove(request: HttpRequest, model: ServedModel, form: forms.Form) -> str:
     services.remove_model(actor_of(request), model)
     return f"The model “{model}” is deleted."
-
-
-def _as_columns(form: forms.BaseForm, values: dict[str, Any]) -> dict[str, Any]:
-    """What the services take. They replace all of a model's prices together."""
-    if [values.pop(column) for column in PRICE_COLUMNS if column in values]:
-        prices = zip(Prices._fields, map(form.cleaned_data.get, PRICE_COLUMNS), strict=True)
-        values["prices"] = {part: dollars_per_million(price) for part, price in prices if price is not None}
-    return values
 
 
 def _was_used(model: ServedModel) -> bool:
@@ -96,29 +49,19 @@ class ModelAdmin(AdminBase):
     list_display = ["model_and_source", "status", "prices"]
     search_fields = ["name", "source"]
     ordering = ["created_at"]
-    fieldsets = [
-        (None, {"fields": ["source", "name", "aliases"]}),
-        (
-            "Loading",
-            {
-                "fields": ["max_model_len", "dtype", "chat_template"],
-                "description": "A change here, or of the source, reloads the model.",
-            },
-        ),
-        ("Prices, in USD a million tokens", {"fields": PRICE_COLUMNS}),
-    ]
+    fieldsets = FIELDSETS
     add_label = "Add model"
     when_empty = "Add a model by its hub id or its folder. It loads while the server runs."
     commands = [
         Command(
             label="Load",
-            explanation="Every replica loads the model, now and at each start.",
+            explanation="The replicas that it is placed on load it, now or on demand, and after each start.",
             run=partial(_update, news="loading", enabled=True),
             offered=lambda request, model: not _is_wanted_here(request, model),
         ),
         Command(
             label="Reload",
-            explanation="Every replica reads the model's files again. If there is memory for both, the present copy "
+            explanation="Its replicas read the model's files again. If there is memory for both, the present copy "
             "serves until the new one is ready.",
             run=partial(_update, news="reloading", reload=True),
             offered=_is_wanted_here,
@@ -143,30 +86,37 @@ class ModelAdmin(AdminBase):
     def get_readonly_fields(self, request: HttpRequest, obj: ServedModel | None = None) -> Sequence[str]:
         return [] if obj is None else ["name", "source"] if obj.name in get_runtime().flag_models else ["name"]
 
-    def save_model(self, request: HttpRequest, obj: ServedModel, form: forms.BaseForm, change: bool) -> None:
-        actor, changes = actor_of(request), _as_columns(form, changes_in(form))
-        name_was_source = change and "source" in changes and obj.name == obj.source
+    def save_model(self, request: HttpRequest, obj: ServedModel, form: ModelForm, change: bool) -> None:
+        actor, changes, saved = actor_of(request), form.for_services(changes_in(form)), obj
+        name_was_source = change and "source" in changes and obj.name == obj.source.rstrip("/")
         if not change:
-            obj.name = changes.pop("name", changes["source"])
-            services.add_model(actor, obj.name, **changes)
+            saved = services.add_model(actor, changes.pop("name", changes["source"]), **changes)
         elif name_was_source and not _was_used(obj):  # a mistyped source must not live on as the name
             services.remove_model(actor, obj)
-            obj.name = changes["source"]
-            fields = _as_columns(form, {name: value for name, value in form.cleaned_data.items() if value is not None})
-            services.add_model(actor, obj.name, enabled=obj.enabled, **fields)
+            fields = form.for_services(dict(form.cleaned_data))
+            saved = services.add_model(actor, changes["source"], enabled=obj.enabled, **fields)
         elif changes:
             services.update_model(actor, obj, **changes)
             if name_was_source:
                 messages.warning(request, f"It keeps the name “{obj}”, which is in use. You can add other names.")
+        obj.name = saved.name  # Django's message links to it
+        for warning in saved.warnings:
+            messages.warning(request, warning)
 
     def panel(self, request: HttpRequest, row: ServedModel) -> str:
-        return render_to_string("dashboard/model_panel.html", {"status": self.status(row), "model": row})
+        originals = [each | {"problem": stand_ins.mismatch(row, each)} for each in row.originals]
+        context = {"status": self.status(row), "facts": row.facts, "originals": originals}
+        return render_to_string("dashboard/model_panel.html", context)
 
     @admin.display(description="Model", ordering="name")
     def model_and_source(self, model: ServedModel) -> str:
         notes = [] if model.source == model.name else [model.source]
         notes += [f"also {', '.join(model.names[1:])}"] if model.names[1:] else []
         notes += ["given by flag"] if model.from_flag else []
+        notes += [model.quantization] if model.quantization not in ("", "none") else []
+        notes += ["on demand"] if model.on_demand else []
+        notes += [f"on {', '.join(model.replica_groups)}"] if model.replica_groups else []
+        notes += [f"stands in for {original['source']}" for original in model.originals]
         return cells.two_lines(model.name, " · ".join(notes))
 
     def status(self, model: ServedModel) -> str:

@@ -1,0 +1,140 @@
+"""Models that are loaded by their first request, and take turns in memory."""
+
+import asyncio
+import itertools
+
+import pytest
+
+from tests.apps.registry.conftest import CALLER, refusal, until
+from tokenloft_apps.errors import ApiError
+from tokenloft_apps.inference import targets
+from tokenloft_apps.registry import engines, eviction, services, supervisor
+from tokenloft_apps.tenants.caller import Caller
+
+
+@pytest.fixture
+def add(change, checkpoints, monkeypatch):
+    """Adds on-demand models, which give way as soon as they are not in use."""
+    monkeypatch.setattr(eviction, "_is_unused", lambda model, now: not model.open_requests)
+
+    async def add(*names, **fields):
+        for name in names:
+            added = await change("", name=name, **{"source": str(checkpoints("llama")), "on_demand": True} | fields)
+            assert added["status"] == "idle"
+
+    return add
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    made, build = [], engines._build
+    monkeypatch.setattr(engines, "_build", lambda *arguments: made.append(arguments[0]) or build(*arguments))
+    return made
+
+
+def loaded(runtime):
+    return {model.name for model in runtime.models}
+
+
+async def use(name):
+    with (await targets.resolve(CALLER, name)).base.in_use():
+        await asyncio.sleep(0)
+
+
+async def test_only_a_permitted_request_loads_it_and_many_share_one_load(start, add, runtime, builds):
+    await start()
+    await add("a")
+    assert [each.name for each in await targets.visible_to(CALLER)] == ["m", "a"]
+    assert await refusal("a", Caller("key", "project", deny_list=frozenset(["a"]))) == 404
+    assert (services.status_of("a")["status"], len(builds)) == ("idle", 1)
+    await asyncio.gather(*map(use, "aaaa"))
+    assert (loaded(runtime), len(builds)) == ({"m", "a"}, 2)
+
+
+@pytest.mark.parametrize("bound", ["count", "memory"])
+async def test_the_least_recently_used_makes_room(start, add, runtime, memory, bound):
+    await start(max_loaded_models=3 if bound == "count" else None)
+    if bound == "memory":
+        memory.leave_room_for(3, like=runtime.find("m").engine)
+    await add("a", "b", "c")
+    for name in "abac":
+        await use(name)
+    assert (loaded(runtime), services.status_of("b")["status"]) == ({"m", "a", "c"}, "idle")
+
+
+async def test_two_that_are_wanted_at_once_both_get_the_one_place_in_memory(start, add, runtime, memory):
+    await start()
+    memory.leave_room_for(2, like=runtime.find("m").engine)
+    await add("a", "b")
+    await asyncio.gather(use("a"), use("b"))
+    assert len(loaded(runtime)) == 2
+
+
+async def test_a_busy_model_keeps_its_turn_and_then_finishes_its_requests(start, add, runtime, monkeypatch):
+    await start(max_loaded_models=2)
+    await add("a", "b")
+    monkeypatch.setattr(eviction, "SHORTEST_TURN_SECONDS", 120)
+    with (await targets.resolve(CALLER, "a")).base.in_use():
+        waiting = asyncio.create_task(use("b"))
+        await asyncio.sleep(2 * supervisor.POLL_SECONDS)
+        assert loaded(runtime) == {"m", "a"}
+        monkeypatch.setattr(eviction, "LONGEST_TURN_SECONDS", 0)
+        await until(lambda: loaded(runtime) == {"m"})
+        assert services.status_of("b")["status"] == "idle"  # the memory is not free yet
+    await waiting
+    assert loaded(runtime) == {"m", "b"}
+
+
+async def test_it_is_unloaded_after_its_idle_time_which_a_request_holds_off(start, add, runtime):
+    await start()
+    await add("a", idle_seconds=1)
+    with (await targets.resolve(CALLER, "a")).base.in_use():
+        await asyncio.sleep(1 + supervisor.POLL_SECONDS)
+        assert "a" in loaded(runtime)
+    await until(lambda: services.status_of("a")["status"] == "idle")
+
+
+async def test_a_failed_load_is_not_repeated_for_each_request_and_shows_no_path(
+    start, add, change, checkpoints, caplog
+):
+    await start()
+    await add("a", source="/no/such/folder")
+    for _ in range(2):
+        with pytest.raises(ApiError) as raised:
+            await use("a")
+        assert (raised.value.code, "/no/such" in raised.value.message) == ("model_load_failed", False)
+        assert "/no/such/folder" in services.status_of("a")["reason"]
+    assert caplog.messages.count("Loading /no/such/folder") == 1
+    assert (await change("/a", source=str(checkpoints("llama"))))["status"] == "idle"
+    await use("a")
+
+
+async def test_a_request_does_not_wait_for_ever(start, add, change, settings):
+    await start(max_loaded_models=2)
+    await add("a", "b")
+    with (await targets.resolve(CALLER, "a")).base.in_use():
+        waiting = asyncio.create_task(refusal("b"))
+        await change("/b", enabled=False)
+        assert await waiting in (503, 404)
+        await change("/b", enabled=True)
+        settings.MODEL_WAIT_SECONDS = 0.1
+        assert await refusal("b") == 503
+        await change("/a", on_demand=False)
+        with pytest.raises(ApiError, match="--max-loaded-models"):
+            await use("b")
+
+
+@pytest.mark.parametrize(("load_seconds", "pause_seconds"), [(2, 0.5), (20, 0), (20, 10)])
+def test_two_projects_that_alternate_spend_most_of_the_time_being_served(load_seconds, pause_seconds):
+    """Each sends one-second requests with pauses between, to a model of its own. One model fits."""
+    now, longest_turn, turns = 0.0, 0.0, 0
+    while now < 3600:
+        wanted_since, loaded_at = now, now + load_seconds
+        for now in itertools.count(loaded_at, 0.25):
+            phase = (now - loaded_at) % (1 + pause_seconds)
+            resident = eviction.Resident("a", int(phase < 1), now - max(phase - 1, 0), loaded_at, load_seconds)
+            if eviction.choose_victim([resident], wanted_since, now):
+                break
+        turns, longest_turn = turns + 1, max(longest_turn, now - loaded_at)
+    assert turns * load_seconds <= 0.21 * now
+    assert longest_turn <= eviction.LONGEST_TURN_SECONDS
