@@ -1,4 +1,4 @@
-# Two replicas and a worker on PostgreSQL and Redis, behind nginx. docs/operations.md has the steps.
+# Two replicas and two workers on PostgreSQL and Redis, behind nginx. docs/operations.md has the steps.
 name: tokenloft
 
 x-tokenloft: &tokenloft
@@ -6,11 +6,14 @@ x-tokenloft: &tokenloft
     context: ..
     dockerfile: deploy/Dockerfile
     target: cpu
+  env_file: .env  # any other setting: single sign-on, alerts, traces, limits
   environment:
+    HF_TOKEN:  # from the shell or from .env, for gated and private models
     DATABASE_URL: postgres://tokenloft:${POSTGRES_PASSWORD:?set it in deploy/.env}@postgres/tokenloft
     REDIS_URL: redis://redis:6379/0
     TOKENLOFT_PUBLIC_URL: ${TOKENLOFT_PUBLIC_URL:-https://localhost:8443}
     TOKENLOFT_MODEL: ${TOKENLOFT_MODEL:-}
+    TOKENLOFT_TRAIN_WITHOUT_WORKER: "false"
     TOKENLOFT_METRICS_TOKEN: ${TOKENLOFT_METRICS_TOKEN:-}
     TOKENLOFT_KV_CACHE_TOKENS: ${TOKENLOFT_KV_CACHE_TOKENS:-32768}  # or each replica would size it as if alone
   volumes:
@@ -24,12 +27,24 @@ x-tokenloft: &tokenloft
   stop_grace_period: 60s  # more than --grace-seconds, to leave time for settling
 
 services:
-  replica-1: *tokenloft
-  replica-2: *tokenloft
+  # A model with "replica_groups": ["one"] is loaded by replica-1 alone, and replica-2 passes its requests on.
+  replica-1:
+    <<: *tokenloft
+    command: [serve, --replica-group, one, --advertise-url, "http://replica-1:8000"]
+
+  replica-2:
+    <<: *tokenloft
+    command: [serve, --replica-group, two, --advertise-url, "http://replica-2:8000"]
 
   worker:
     <<: *tokenloft
     command: [worker]
+    healthcheck:
+      disable: true
+
+  training-worker:
+    <<: *tokenloft
+    command: [worker, --queues, training]
     healthcheck:
       disable: true
 

@@ -1,4 +1,5 @@
 # Needs a Secret named tokenloft: docs/operations.md lists what goes in it.
+# Every pod gets that Secret and the ConfigMap below as its environment, so any setting can go in either.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
@@ -6,7 +7,10 @@ resources:
   - server.yaml
   - autoscaler.yaml
   - worker.yaml
-  - ingress.yaml
+  - gateway.yaml
+  # These two take GPUs of their own:
+  # - training-worker.yaml
+  # - large-server.yaml
 images:
   - name: tokenloft
     newName: registry.example.com/tokenloft
@@ -19,6 +23,7 @@ configMapGenerator:
       - TOKENLOFT_ALLOWED_HOSTS=tokenloft
       - TOKENLOFT_STORAGE=s3://my-bucket/tokenloft
       - TOKENLOFT_GRACE_SECONDS=120
+      - TOKENLOFT_TRAIN_WITHOUT_WORKER=false  # a replica's GPU is full
 patches:
   - path: pod-defaults.yaml
     target:

@@ -1,4 +1,4 @@
-# What the server's, the worker's and the migration's pods have in common.
+# What all the pods have in common.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -23,7 +23,12 @@ spec:  # no `replicas`: the autoscaler owns that
       containers:
         - name: tokenloft
           image: tokenloft
-          args: [serve]
+          args: [serve, --replica-group, small]
+          env:
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+            - {name: TOKENLOFT_ADVERTISE_URL, value: "http://$(POD_IP):8000"}  # a pod's host name does not resolve
           ports:
             - {name: http, containerPort: 8000}
           resources:

@@ -11,10 +11,32 @@ from django.core.management import execute_from_command_line
 
 from tokenloft_apps import __version__
 
+HELP = """\
+usage: tokenloft COMMAND [flags]
+
+A private OpenAI: serves models, with keys, limits, billing and adapters.
+
+commands:
+  serve            Serve models, the management API and the dashboard
+  keys             Create, list and revoke API keys
+  createsuperuser  Add an operator's login for the dashboard
+  changepassword   Set a dashboard user's password
+  worker           Run scheduled tasks or fine-tuning jobs apart from the servers
+  backup           Write the database and the stored files to one zip file
+  restore          Fill an install from a backup
+  migrate          Bring the database up to date, as serve does at its start
+  bench            Measure an OpenAI-compatible server
+  version          Print the version
+
+`tokenloft COMMAND --help` describes one. Django's commands work too, and `tokenloft help --commands` lists all."""
+
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run one command. `args` leaves out the program's name and defaults to the command line."""
     arguments = list(sys.argv[1:] if args is None else args)
+    if arguments in ([], ["--help"], ["-h"], ["help"]):  # Django would list ours last, among its own
+        print(HELP)
+        return
     if arguments in (["--version"], ["version"]):  # Django would answer with its own
         print(__version__)
         return

@@ -173,7 +173,8 @@ async def test_sampling_defaults_are_off_until_asked_for_and_need_no_reload(
 async def test_each_model_has_its_own_engine_settings(start, runtime, change, checkpoints):
     await start()
     await change("", source=f"{checkpoints('llama')}/", model_impl="transformers")
-    assert (await settled(name := str(checkpoints("llama"))))["status"] == "ready"
+    name = str(checkpoints("llama"))
+    assert (await settled(name))["status"] == "ready"
     bridged, native = (type(runtime.find(each).engine.model).__module__ for each in (name, "m"))
     assert ("bridge" in bridged, "bridge" in native) == (True, False)
     await change(f"/{name}", revision="v1")

@@ -16,6 +16,11 @@ from tokenloft_engine import ModelError
 class Command(BaseCommand):
     help = "Serves models over OpenAI's API.\nEvery flag can also be set in the environment, as TOKENLOFT_<FLAG>."
 
+    suppressed_base_arguments = {
+        *("--version", "--verbosity", "--settings", "--pythonpath"),
+        *("--traceback", "--no-color", "--force-color"),
+    }
+
     def create_parser(self, prog_name: str, subcommand: str, **options: Any) -> CommandParser:
         return super().create_parser(
             prog_name,
