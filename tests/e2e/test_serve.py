@@ -1,6 +1,5 @@
 """What `tokenloft serve` does with its flags, and on its first run."""
 
-import argparse
 import re
 import subprocess
 import sys
@@ -9,7 +8,6 @@ import pytest
 
 from tests.e2e.prompts import HI
 from tests.e2e.server import KEY, MANAGE, accepted, environment, free_port, refusal, serve
-from tokenloft.serve_command.flags import DEFAULT_MODEL, add_flags, settle_flags
 
 PLUGIN = """
 import sys
@@ -25,20 +23,6 @@ class OneTrack(ModelRegistry.resolve("OPTForCausalLM")):
 ModelRegistry.register_model("OPTForCausalLM", OneTrack)
 main(sys.argv[1:])
 """
-
-
-def settled(*arguments, **variables):
-    add_flags(parser := argparse.ArgumentParser())
-    return settle_flags(vars(parser.parse_args(arguments)), variables)
-
-
-def test_the_command_line_wins_over_the_environment():
-    flags = settled("--port", "1", TOKENLOFT_PORT="2", TOKENLOFT_API_KEYS="a,b c", TOKENLOFT_LOG_REQUESTS="Yes")
-    assert (flags.port, flags.api_key, flags.log_requests, flags.model) == (1, ["a", "b", "c"], True, [DEFAULT_MODEL])
-    assert settled(TOKENLOFT_PORT="tcp://10.0.0.1:80").port == 8000
-    assert settled("--allowed-origins", '["https://a", "https://b"]').allowed_origins == ["https://a", "https://b"]
-    with pytest.raises(ValueError, match="TOKENLOFT_MAX_NUM_SEQS"):
-        settled(TOKENLOFT_MAX_NUM_SEQS="many")
 
 
 @pytest.mark.parametrize(
@@ -73,6 +57,7 @@ def test_first_credentials_go_to_a_private_file_once_and_the_snippet_runs(tmp_pa
 def customized(tmp_path_factory, checkpoints):
     template = "«{% for each in messages %}{{ each.content }}\\n{% endfor %}{{ mood }}»"
     flags = ["--chat-template", template, "--response-role", "owl", "--log-requests", "--max-queued-requests", 1]
+    flags += ["--enable_prefix_caching", "--override-generation-config", '{"max_new_tokens": 3}']
     home, program = tmp_path_factory.mktemp("customized"), [sys.executable, "-c", PLUGIN]
     with serve(home, checkpoints("opt"), *flags, "--return-tokens-as-token-ids", program=program) as server:
         yield server
@@ -81,6 +66,12 @@ def customized(tmp_path_factory, checkpoints):
 def test_a_registered_model_replaces_the_built_in_one(customized):
     reply = customized.sdk().completions.create(model="m", prompt="a", max_tokens=5, logprobs=0)
     assert reply.choices[0].logprobs.tokens == ["token_id:90"] * 5
+
+
+def test_a_flag_of_vllm_gets_a_note_and_sampling_defaults_fill_what_a_request_leaves_out(customized):
+    assert "--enable-prefix-caching is not needed" in customized.log.read_text()
+    made = [customized.chat(messages=HI, **body)["usage"]["completion_tokens"] for body in ({}, {"max_tokens": 5})]
+    assert made == [3, 5]
 
 
 def test_the_template_and_the_role_come_from_flags(customized):

@@ -3,14 +3,18 @@ import logging
 import os
 import runpy
 import sqlite3
+import ssl
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import kombu
 import pytest
+import redis
 from django.core.exceptions import ImproperlyConfigured
 
+from tokenloft.backends import redis_url
 from tokenloft.home import stored_secret_key
 from tokenloft.logs import JsonFormatter, SafeFormatter
 from tokenloft.settings import core
@@ -62,6 +66,7 @@ def test_text_cannot_forge_a_log_line_or_leak_a_key():
     [
         ("DATABASE_URL", "mysql://127.0.0.1/loft"),
         ("REDIS_URL", "127.0.0.1:6379"),
+        ("REDIS_URL", "rediss://127.0.0.1?ssl_cert_reqs=perhaps"),
         ("TOKENLOFT_STORAGE", "ftp://127.0.0.1/loft"),
         ("TOKENLOFT_PUBLIC_URL", "llm.example.com"),
         ("TOKENLOFT_LEASE_SECONDS", "15s"),
@@ -73,6 +78,20 @@ def test_a_wrong_setting_is_named(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(ImproperlyConfigured, match=f"^{name} must"):
         runpy.run_path(core.__file__)
+
+
+@pytest.mark.parametrize(
+    ("query", "expected"),
+    [
+        ("", ssl.CERT_REQUIRED),
+        ("?ssl_cert_reqs=CERT_REQUIRED", ssl.CERT_REQUIRED),
+        ("?ssl_cert_reqs=none", ssl.CERT_NONE),
+    ],
+)
+def test_redis_py_and_celery_read_one_tls_url_alike(query, expected):
+    url = redis_url(f"rediss://127.0.0.1:6380/1{query}")
+    assert redis.ConnectionPool.from_url(url).make_connection().cert_reqs == expected
+    assert kombu.Connection(url).ssl["ssl_cert_reqs"] == expected
 
 
 def test_a_json_log_line_is_one_line_with_no_key():

@@ -8,6 +8,7 @@ from tokenloft_apps.errors import ApiError
 from tokenloft_apps.registry.models import DTYPES, QUANTIZATIONS
 from tokenloft_engine import RequestError, SamplingParams
 from tokenloft_engine.config import MODEL_IMPLS
+from tokenloft_engine.text.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
 
 SOURCE_HELP = "A hub id such as Qwen/Qwen3-0.6B, owner/repo:Q4_K_M for a GGUF file there, or a path on the server."
 MAX_NAME_LENGTH = 200
@@ -17,8 +18,8 @@ CHOICES: dict[str, Sequence[str]] = {
     "dtype": DTYPES,
     "quantization": QUANTIZATIONS,
     "model_impl": MODEL_IMPLS,
-    "tool_call_parser": (),
-    "reasoning_parser": (),
+    "tool_call_parser": TOOL_CALL_PARSERS,
+    "reasoning_parser": REASONING_PARSERS,
 }
 SAMPLING_FIELDS: dict[str, type] = {
     **dict.fromkeys(("temperature", "top_p", "min_p"), float),

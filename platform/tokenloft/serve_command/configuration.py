@@ -63,7 +63,7 @@ def advertised_url(flags: Namespace) -> str:
             url.scheme in ("http", "https")
             and url.hostname
             and url.port != 0
-            and not (url.path.strip("/") or url.query)
+            and not (url.path.strip("/") or url.query or url.username)
         ):
             return f"{url.scheme}://{url.netloc}"
     except ValueError:  # the port is not a number

@@ -34,8 +34,12 @@ def _engine(name: str, kind: Callable[[str], Any], help_text: str, alias: str | 
     return Flag(name, kind, getattr(EngineConfig, name.replace("-", "_")), help_text, alias)
 
 
-def context_length(text: str) -> int | None:
-    """As vLLM writes it: 32k is 32,000 and 32K is 32,768, while -1 and auto leave the length to the model."""
+def precision(text: str) -> str:
+    return {"half": "float16", "float": "float32"}.get(text, text)  # vLLM's other names for them
+
+
+def token_count(text: str) -> int | None:
+    """As vLLM writes it: 32k is 32,000 and 32K is 32,768, while -1 and auto mean the default."""
     if text in ("-1", "auto"):
         return None
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", text):
@@ -53,14 +57,14 @@ FIRST_MODEL_FLAGS = [
 ENGINE_FLAGS = [
     _engine("model-impl", str, "auto, native or transformers. auto prefers Tokenloft's own implementation."),
     _engine("device", str, "auto, cpu or cuda. auto takes a GPU if there is one."),
-    _engine("dtype", str, "auto, float32, bfloat16 or float16. With float32, results equal transformers'."),
+    _engine("dtype", precision, "auto, float32, bfloat16 or float16. With float32, results equal transformers'."),
     _engine("quantization", str, "int8 or int4: quantize the weights at load. A quantized checkpoint needs no flag."),
     _engine("tensor-parallel-size", int, "The GPUs, or CPU processes, across which each model is split."),
     _engine("speculative-tokens", int, "The most tokens to guess ahead by prompt lookup; 0 is off."),
     _engine("attention-backend", str, "auto, cpu, reference, triton or flash."),
-    _engine("max-model-len", context_length, "Caps every model's context; a shorter one keeps its own."),
+    _engine("max-model-len", token_count, "Caps every model's context; a shorter one keeps its own."),
     _engine("max-num-seqs", int, "Sequences that a model runs at once."),
-    _engine("max-num-batched-tokens", int, "Tokens that one step computes. By default 256 on a CPU, 2048 on a GPU."),
+    _engine("max-num-batched-tokens", token_count, "Tokens that one step computes. The default depends on the device."),
     _engine("kv-cache-tokens", int, "Each model's KV cache. By default it is sized from the free memory."),
     _engine("gpu-memory-utilization", float, "The share of the GPU's memory that all models together may take."),
     _engine("enforce-eager", bool, "Do not record CUDA graphs."),

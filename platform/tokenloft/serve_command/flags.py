@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenloft.serve_command import vllm_flags
-from tokenloft.serve_command.flag_table import DEFAULT_MODEL, FLAGS, GROUPS, Flag
+from tokenloft.serve_command.flag_table import DEFAULT_MODEL, FLAGS, GROUPS, Flag, token_count
 
 __all__ = ["DEFAULT_MODEL", "EXAMPLES", "add_flags", "settle_flags", "with_hyphens"]
 
@@ -30,11 +30,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     for title, flags in GROUPS.items():
         group = parser.add_argument_group(title)
         for flag in flags:
-            options: dict[str, Any] = {
-                "dest": flag.key,
-                "type": flag.kind,
-                "metavar": "N" if flag.kind is int else "VALUE",
-            }
+            metavar = "N" if flag.kind in (int, float, token_count) else "VALUE"
+            options: dict[str, Any] = {"dest": flag.key, "type": flag.kind, "metavar": metavar}
             if flag.kind is bool:
                 options = {"dest": flag.key, "action": argparse.BooleanOptionalAction}
             elif flag.kind is list:

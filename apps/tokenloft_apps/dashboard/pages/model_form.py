@@ -10,6 +10,7 @@ from unfold import widgets
 from tokenloft_apps.dashboard.fields import Dollars, Lines, MultilineText, Names, Text
 from tokenloft_apps.dashboard.forms import RowForm
 from tokenloft_apps.registry import services, validation
+from tokenloft_apps.registry.models import DEFAULT_IDLE_SECONDS
 from tokenloft_apps.registry.prices import MAX_PRICE, PRICE_DECIMALS, dollars_per_million
 
 _PRICES = {f"{part}_price": part for part in ("input", "cached_input", "output", "training")}
@@ -71,6 +72,7 @@ class ModelForm(RowForm):
         help_text="Its first request waits for it to load, and it gives way to other on-demand models.",
     )
     idle_seconds = forms.IntegerField(
+        initial=DEFAULT_IDLE_SECONDS,
         required=False,
         help_text="On demand, it is unloaded after so long without a request. Empty: only to make room.",
     )
