@@ -15,7 +15,6 @@ import boto3
 import psutil
 import psycopg
 import pytest
-import redis
 
 from tests.e2e.server import eventually, free_port
 
@@ -140,10 +139,6 @@ class Redis(Daemon):
 
     def url(self, number=0):
         return f"redis://127.0.0.1:{self.port}/{number}"
-
-    def keys(self, pattern):
-        with redis.Redis.from_url(self.url(), decode_responses=True) as client:
-            return client.keys(pattern)
 
 
 class S3(Daemon):
