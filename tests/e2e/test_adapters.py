@@ -169,7 +169,7 @@ def test_a_zip_as_people_make_it_reads_like_the_clean_folder(server, key, saved,
         (lambda files: files | {WEIGHTS: files[WEIGHTS][:-99]}, WEIGHTS),
         (lambda files: {WEIGHTS: files[WEIGHTS]}, CONFIG),
         (lambda files: {CONFIG: files[CONFIG], "adapter_model.bin": b"x"}, "save_file"),
-        (lambda files: zipped(files | {"padding": bytes(2**21)}), "unpacked"),
+        (lambda files: zipped(files | {WEIGHTS: bytes(2**21)}), "unpacked"),
         (lambda files: {"adapter.zip": zipped(files)["adapter.zip"][:-99]}, "zip"),
     ],
 )
@@ -252,3 +252,99 @@ def test_after_a_restart_an_adapter_follows_its_weights_and_not_their_name(tmp_p
     with serve(home, checkpoints("llama"), "--dtype", "float32") as server:
         assert scores(server, KEY, "kept") == saved["a"].scores
         assert "other weights" in refusal(server.post("/v1/completions", model="orphan", prompt="a"), 404)["message"]
+
+
+def trainers_folder(tmp_path, base, rows=None, new_tokens=(), **tokenizer_changes):
+    """What a trainer leaves: the adapter, its tokenizer, and files that serving does not need."""
+    from transformers import AutoTokenizer
+
+    tokenizer, model = AutoTokenizer.from_pretrained(base), tiny.reference(base)
+    tokenizer.add_tokens(list(new_tokens), special_tokens=True)
+    for name, value in tokenizer_changes.items():
+        setattr(tokenizer, name, value)
+    if rows:
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "embed_tokens", "lm_head"], init_lora_weights=False)
+    trained = peft.get_peft_model(model, config).eval()
+    trained.save_pretrained(tmp_path, save_embedding_layers=True)
+    tokenizer.save_pretrained(tmp_path)
+    files = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    return files | {"training_args.bin": b"not read"}, trained
+
+
+def prompt_text(server, key, name):
+    return tiny.byte_tokenizer().decode(accepted(server.post("/tokenize", key, model=name, messages=HI))["tokens"])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_folders_template_end_token_and_sampling_are_used_and_survive_a_download(server, key, checkpoints, tmp_path):
+    template = "{% for m in messages %}### {{ m.content }}{{ eos_token }}{% endfor %}\n### Answer:"
+    files, _ = trainers_folder(tmp_path, checkpoints("llama"), chat_template=template, eos_token="<pad>")
+    files["generation_config.json"] = json.dumps({"do_sample": False, "max_new_tokens": 7, "num_beams": 4})
+    files["chat_template.jinja"] = b"\xef\xbb\xbf" + files["chat_template.jinja"].replace(b"\n", b"\r\n")
+    whole = {f"run/{name}": content for name, content in files.items()} | {
+        f"run/checkpoint-5/{CONFIG}": b"{}",
+        "run/checkpoint-5/optimizer.pt": bytes(2**21),
+    }
+    added = accepted(upload(server, key, "own", zipped(whole)))
+    assert added["overrides"] == ["chat_template", "special_tokens", "end_token_ids", "sampling_defaults"]
+    assert ["num_beams" in warning for warning in added["warnings"]] == [True]
+    accepted(upload(server, key, "again", {"own.zip": server.request("GET", "/v1/adapters/own/content", key).content}))
+
+    for name in ("own", "again"):
+        assert prompt_text(server, key, name) == f"### {HI[0]['content']}<pad>### Answer:"
+        replies = [server.chat(key, model=name, messages=HI, temperature=None, ignore_eos=True) for _ in range(2)]
+        assert (replies[0]["choices"], replies[0]["usage"]["completion_tokens"]) == (replies[1]["choices"], 7)
+        assert server.chat(key, model=name, messages=HI, logit_bias={1: 100})["usage"]["completion_tokens"] == 1
+    assert prompt_text(server, key, "m").startswith("<|im_start|>")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("rows", "changes", "warnings"),
+    [(None, {}, 0), (340, {"new_tokens": ["[PAD]"], "pad_token": "[PAD]"}, 2), (len(tiny.byte_tokenizer()), {}, 1)],
+    ids=["a copy of the base's tokenizer", "a new pad token", "shrunk to the tokenizer"],
+)
+def test_rows_that_no_text_uses_do_not_keep_an_adapter_from_being_served(
+    server, key, checkpoints, tmp_path, rows, changes, warnings
+):
+    files, trained = trainers_folder(tmp_path, checkpoints("llama"), rows, **changes)
+    added = accepted(upload(server, key, "own", files))
+    assert (added["overrides"], len(added["warnings"])) == ([], warnings)
+    # Other rows change the softmax's sum, but not the ratio between two real tokens.
+    reply = server.complete(key, model="own", prompt=PROMPT, logprobs=5, max_tokens=1, return_tokens_as_token_ids=True)
+    top = {int(name.split(":")[1]): each for name, each in reply["choices"][0]["logprobs"]["top_logprobs"][0].items()}
+    expected = tiny.logprobs_of(trained, PROMPT)[-1]
+    shifts = [logprob - float(expected[token]) for token, logprob in top.items() if token < len(tiny.byte_tokenizer())]
+    assert len(shifts) > 2
+    assert max(shifts) - min(shifts) < 2e-3
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_folder_that_cannot_be_served_as_trained_is_refused_with_the_cause(server, key, checkpoints, tmp_path):
+    files, _ = trainers_folder(tmp_path, checkpoints("llama"), 340, ["<|pirate|>"])
+    bare = {name: files[name] for name in (CONFIG, WEIGHTS)}
+    plain, _ = trainers_folder(tmp_path, checkpoints("llama"))
+    for sent, words in (
+        (files, "added tokens that the base model's vocabulary lacks: '<|pirate|>'"),
+        (plain | {"tokenizer.json": plain["tokenizer.json"].replace(b"[ARGS]", b"<|renamed|>")}, "'<|renamed|>'"),
+        (bare, "resized to 340 tokens"),
+        (plain | {"chat_template.jinja": "{% for %}"}, "line 1"),
+        (plain | {"chat_template.jinja": " "}, "must have 1 to"),
+        (plain | {"tokenizer_config.json": "{"}, "tokenizer_config.json cannot be read"),
+        (plain | {"generation_config.json": '{"top_p": 2}'}, "generation_config.json, top_p"),
+        (plain | {"generation_config.json": '{"eos_token_id": [999]}'}, "eos_token_id"),
+    ):
+        assert words in refusal(upload(server, key, "own", sent))["message"]
+
+
+def test_another_base_model_is_named_from_the_config(server, key, saved, checkpoints):
+    def naming(base):
+        files = saved["a"].files
+        return files | {CONFIG: json.dumps(json.loads(files[CONFIG]) | {"base_model_name_or_path": base})}
+
+    [warning] = accepted(upload(server, key, "a", naming("org/Other-1B")))["warnings"]
+    assert "'org/Other-1B'" in warning
+    assert not accepted(upload(server, key, "b", naming(f"unsloth/{checkpoints('llama').name}-bnb-4bit")))["warnings"]
+    misfit = naming("org/Other-1B") | {WEIGHTS: safetensors.torch.save({"x.lora_A.weight": torch.zeros(1, 1)})}
+    assert "trained on 'org/Other-1B'" in refusal(upload(server, key, "c", misfit))["message"]

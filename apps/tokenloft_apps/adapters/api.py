@@ -16,8 +16,9 @@ from tokenloft_apps.adapters import downloads, lookup, services, uploads
 from tokenloft_apps.adapters.lookup import ResolvedAdapter
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.paging import list_of, list_response
-from tokenloft_apps.registry.names import model_not_found
-from tokenloft_apps.registry.runtime import LoadedModel, get_runtime
+from tokenloft_apps.registry import placement
+from tokenloft_apps.registry.relay import passing_on
+from tokenloft_apps.registry.runtime import LoadedModel
 from tokenloft_apps.rest import JsonParser
 from tokenloft_apps.schemas import Deleted, Schema, constant
 from tokenloft_apps.tenants.caller import Caller
@@ -69,13 +70,7 @@ class AdapterObject(Schema):
 
 
 def base_for(caller: Caller, name: str | None) -> LoadedModel:
-    get_runtime().require_ready()
-    base = get_runtime().find(name) if name else next(iter(get_runtime().models), None)
-    if base is None or not caller.may_use_any(base.names):
-        error = model_not_found(name or "")
-        error.param = "base_model"
-        raise error
-    return base
+    return placement.acquire_now(caller, name or None, "base_model")
 
 
 def _owner(caller: Caller, fields: dict[str, Any]) -> Project | None:
@@ -114,6 +109,7 @@ class AdaptersView(APIView):
         return list_response(AdapterObject, adapters[: query["limit"]], has_more=len(adapters) > query["limit"])
 
     @extend_schema(request=NewAdapter, responses=AdapterObject)
+    @passing_on
     def post(self, request: Request) -> Response:
         caller = request_caller(request)
         sent: Any = request.data

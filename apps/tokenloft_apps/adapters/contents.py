@@ -10,6 +10,7 @@ from django.core.files.storage import default_storage
 from tokenloft_apps.adapters import uploads
 from tokenloft_apps.adapters.models import AdapterVersion
 from tokenloft_apps.adapters.text_settings import TextSettings
+from tokenloft_engine.adapters.vocabulary import Resizing
 
 
 class Contents(Protocol):
@@ -45,6 +46,8 @@ class FlagContents:
     source: str
     config: bytes
     text_settings: TextSettings
+    resizing: Resizing | None
 
     def open_weights(self) -> IO[bytes]:
-        return io.BytesIO(uploads.from_source(self.source).weights)
+        weights = uploads.from_source(self.source).weights
+        return io.BytesIO(self.resizing.undo(weights) if self.resizing else weights)

@@ -13,6 +13,7 @@ from rest_framework.views import APIView
 
 from tokenloft_apps.adapters import services, uploads
 from tokenloft_apps.adapters.api import base_for
+from tokenloft_apps.registry.relay import passing_on
 from tokenloft_apps.schemas import Schema, constant
 from tokenloft_apps.tenants.permissions import request_actor, request_caller
 
@@ -67,6 +68,7 @@ def _vllm_success(name: str, verb: str) -> HttpResponse:
 
 class VllmLoad(APIView):
     @extend_schema(request=VllmLora, responses=_PLAIN_TEXT)
+    @passing_on
     def post(self, request: Request) -> HttpResponse:
         _load(request, fields := VllmLora.read_body(request), "lora_name", "lora_path", "lora")
         return _vllm_success(fields["lora_name"], "added")
@@ -81,6 +83,7 @@ class VllmUnload(APIView):
 
 class LoraLoad(APIView):
     @extend_schema(request=AphroditeLora, responses=Success)
+    @passing_on
     def post(self, request: Request) -> Response:
         _load(request, AphroditeLora.read_body(request), "name", "path", "lora")
         return Response({"status": "success"})
@@ -95,6 +98,7 @@ class LoraUnload(APIView):
 
 class SoftPromptLoad(APIView):
     @extend_schema(request=SoftPrompt, responses=Success)
+    @passing_on
     def post(self, request: Request) -> Response:
         _load(request, SoftPrompt.read_body(request), "name", "local_path", "prompt")
         return Response({"status": "success"})

@@ -10,18 +10,24 @@ from django.utils.http import content_disposition_header
 
 from tokenloft_apps.adapters.lookup import ResolvedAdapter
 from tokenloft_apps.adapters.text_settings import TextSettings
+from tokenloft_apps.errors import storage_unavailable
+from tokenloft_engine import AdapterError
 from tokenloft_engine.adapters import files
 
 _CHUNK_BYTES = 2**20
 
 
 def zip_response(adapter: ResolvedAdapter) -> StreamingHttpResponse:
-    """The zip is made while it is sent, so a download holds one chunk in memory. Raises OSError if storage fails."""
+    """The zip is made while it is sent, so a download holds one chunk in memory."""
     contents = adapter.contents
+    try:
+        weights = contents.open_weights()
+    except (OSError, AdapterError):  # the second, when the folder that a flag names is gone
+        raise storage_unavailable() from None
     small_files = {files.CONFIG_FILE: contents.config, **_settings_files(contents.text_settings)}
     disposition = content_disposition_header(True, f"{adapter.name.replace('/', '-').replace(':', '-')}.zip")
     return StreamingHttpResponse(
-        _zip_chunks(small_files, contents.open_weights()),
+        _zip_chunks(small_files, weights),
         content_type="application/zip",
         headers={"content-disposition": disposition or ""},
     )

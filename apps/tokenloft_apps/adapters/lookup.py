@@ -14,8 +14,10 @@ from django.db import Error
 from django.db.models import Q, QuerySet
 
 from tokenloft_apps import database
+from tokenloft_apps.adapters import templates
 from tokenloft_apps.adapters.contents import Contents, StoredContents
 from tokenloft_apps.adapters.models import MAX_NAME_LENGTH, Adapter
+from tokenloft_apps.registry.catalog import KnownModel
 from tokenloft_apps.registry.runtime import LoadedModel, get_runtime
 from tokenloft_apps.shared_reads import SharedReads
 from tokenloft_engine import Adapter as EngineAdapter
@@ -68,17 +70,21 @@ class ResolvedAdapter:
         )
 
     @property
-    def base(self) -> LoadedModel | None:
-        """The served model with the weights that the adapter was accepted for, under whatever name."""
-        same = [model for model in get_runtime().models if model.engine.fingerprint == self.base_fingerprint]
-        return min(same, key=lambda model: self.base_model not in model.names, default=None)
+    def base(self) -> KnownModel | None:
+        """The model with the weights that the adapter was accepted for, or one that stands in for them."""
+        model = get_runtime().catalog.with_weights(self.base_fingerprint, self.base_model)
+        return model if model and model.is_available else None
 
     @property
     def why_unusable(self) -> str | None:
         if self.base:
             return None
-        if get_runtime().find(self.base_model):
-            return f"it was made for other weights than those now served as {self.base_model!r}"
+        model = get_runtime().catalog.find(self.base_model)
+        if model and model.facts and not model.takes_adapters_of(self.base_fingerprint):
+            return (
+                f"it was made for other weights than those now served as {self.base_model!r}. If those are a "
+                "quantized copy, the operator can declare with stands_in_for that they take its adapters"
+            )
         return f"its base model {self.base_model!r} is not being served"
 
     @property
@@ -90,7 +96,7 @@ class ResolvedAdapter:
         return self.contents.text_settings.sampling_defaults
 
     def chat_template(self, base: LoadedModel) -> "ChatTemplate":
-        return base.engine.chat_template
+        return templates.for_settings(base, self.contents.text_settings)
 
     def for_engine(self, base: LoadedModel) -> EngineAdapter:
         def read() -> "AdapterWeights":

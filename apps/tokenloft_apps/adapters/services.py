@@ -1,5 +1,6 @@
 """Adding, replacing, rolling back and deleting adapters: the rules that every route and page shares."""
 
+import logging
 import secrets
 import threading
 import time
@@ -15,7 +16,7 @@ from django.db import IntegrityError, transaction
 from django.db.models import Max, QuerySet, Sum
 from django.utils import timezone
 
-from tokenloft_apps.adapters import lookup, residency, uploads
+from tokenloft_apps.adapters import checking, lookup, residency, uploads
 from tokenloft_apps.adapters.contents import FlagContents
 from tokenloft_apps.adapters.lookup import ResolvedAdapter
 from tokenloft_apps.adapters.models import MAX_NAME_LENGTH, Adapter, AdapterVersion
@@ -23,12 +24,15 @@ from tokenloft_apps.adapters.text_settings import TextSettings
 from tokenloft_apps.adapters.uploads import AdapterFiles
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.registry.names import name_taken
-from tokenloft_apps.registry.runtime import LoadedModel, get_runtime
+from tokenloft_apps.registry.runtime import LoadedModel
+from tokenloft_apps.registry.services import is_model_name
 from tokenloft_apps.tenants import audit, quotas
 from tokenloft_apps.tenants.audit import Actor
 from tokenloft_apps.tenants.models import Project
 from tokenloft_engine import AdapterError
 from tokenloft_engine.adapters.files import content_digest
+
+logger = logging.getLogger(__name__)
 
 VERSIONS_KEPT = 5
 _TIME_TO_STORE = timedelta(hours=1)  # an upload that is not finished by then was cut short by a crash, and is erased
@@ -66,9 +70,9 @@ def add_adapter(
     """With no project the adapter is shared. A refusal or a failure leaves everything as it was."""
     _require_valid_name(name)
     _admit(project, name, 0, replace)  # before the files are read, to spare that work
-    with _uploads_in_memory:
-        files, text_settings, description = _validate(base, read_files, kind)
-        return _store(actor, project, name, files, text_settings, description, replace)
+    with base.in_use(), _uploads_in_memory:
+        checked, description = _validate(base, read_files, kind)
+        return _store(actor, project, name, checked.files, checked.text_settings, description, replace)
 
 
 def add_trained_adapter(
@@ -104,12 +108,14 @@ def add_flag_adapter(name: str, source: str, base: LoadedModel, kind: str) -> No
     _refuse_name_of_model(name)
     if name in lookup.flag_adapters:
         raise name_taken(name)
-    files, text_settings, description = _validate(base, lambda: uploads.from_source(source), kind)
+    checked, description = _validate(base, lambda: uploads.from_source(source), kind)
+    for warning in description.warnings:
+        logger.warning("The adapter %s: %s", name, warning)
     lookup.flag_adapters[name] = ResolvedAdapter(
         id=f"adapter_flag_{name}",
         name=name,
         created=int(time.time()),
-        contents=FlagContents(source, files.config, text_settings),
+        contents=FlagContents(source, checked.files.config, checked.text_settings, checked.resizing),
         **asdict(description),
     )
 
@@ -119,9 +125,14 @@ def require_room_for_adapters(project: Project, count: int, size: int, freed: in
     if count and project.adapters.count() + count > settings.MAX_ADAPTERS_PER_PROJECT:
         message = f"A project may have {settings.MAX_ADAPTERS_PER_PROJECT} adapters. Delete one first."
         raise ApiError(400, message, code="too_many_adapters")
-    held = _bytes_of(AdapterVersion.objects.filter(adapter__project=project))
+    held = stored_bytes(project.id)
     remedy = "Earlier versions count too. Delete an adapter first."
     quotas.require_room("adapters", held - freed, size, settings.MAX_ADAPTER_BYTES_PER_PROJECT, remedy=remedy)
+
+
+def stored_bytes(project_id: str) -> int:
+    """What the quota counts: every kept version."""
+    return _bytes_of(AdapterVersion.objects.filter(adapter__project_id=project_id))
 
 
 def delete_adapter(actor: Actor, project: Project | None, name: str) -> ResolvedAdapter:
@@ -175,11 +186,9 @@ def refuse_name_of_adapter(name: str, param: str, **signal: Any) -> str | None:
 
 def _validate(
     base: LoadedModel, read_files: Callable[[], AdapterFiles], kind: str | None
-) -> tuple[AdapterFiles, TextSettings, _Description]:
+) -> tuple[checking.Checked, _Description]:
     try:
-        files = read_files()
-        weights = base.engine.adapters.parse(files.config, files.weights)
-        text_settings, warnings = TextSettings(), list[str]()
+        files, weights, text_settings, warnings, _ = checked = checking.check(read_files(), base)
         found = "prompt" if weights.virtual_count else "lora"
         if kind not in (None, found):
             raise AdapterError(f"This is a {found} adapter, where a {kind} adapter was expected.")
@@ -196,7 +205,7 @@ def _validate(
         overrides=text_settings.overrides,
         warnings=warnings,
     )
-    return files, text_settings, description
+    return checked, description
 
 
 def _store(
@@ -299,5 +308,5 @@ def _require_valid_name(name: str) -> None:
 
 
 def _refuse_name_of_model(name: str) -> None:
-    if get_runtime().find(name) or any(name in names for names in get_runtime().loading):
+    if is_model_name(name):
         raise name_taken(name, "is a base model's")

@@ -28,8 +28,9 @@ _TYPES: dict[str, tuple[type, ...]] = {  # of the options that are implemented
     "modules_to_save": (list,),
     "layers_to_transform": (int, list),
     "num_virtual_tokens": (int,),
+    "trainable_token_indices": (list, dict),
 }
-# These describe, matter only in training, or say what the saved tensors already show.
+# Options that only describe the adapter, matter only in training, or repeat what the saved tensors show.
 _WITHOUT_EFFECT = {
     *("auto_mapping", "inference_mode", "runtime_config", "layers_pattern", "fan_in_fan_out", "init_lora_weights"),
     *("eva_config", "corda_config", "astra_config", "loftq_config", "lora_ga_config", "velora_config"),
@@ -79,6 +80,18 @@ class AdapterConfig:
 
     def saves_whole(self, module: str) -> bool:
         return any(module.endswith(str(name)) for name in self.get("modules_to_save", []))
+
+    def trainable_tokens(self, module: str, vocabulary: int) -> list[int]:
+        """The tokens whose rows in this module were trained."""
+        tokens = self.get("trainable_token_indices")
+        if isinstance(tokens, dict):
+            tokens = next((each for name, each in tokens.items() if module.endswith(name)), None)
+        if not isinstance(tokens, list) or not all(type(token) is int and 0 <= token < vocabulary for token in tokens):
+            raise AdapterError(
+                f"trainable_token_indices must list tokens of {module}, from 0 to {vocabulary - 1}. "
+                "Tokens that were added to the base model's vocabulary cannot be served."
+            )
+        return tokens
 
     def _check(self) -> None:
         if not isinstance(self.get("peft_type"), str) or self.get("peft_type") not in _KINDS:

@@ -11,6 +11,10 @@ TOKENIZER_FILE, TOKENIZER_CONFIG_FILE = "tokenizer.json", "tokenizer_config.json
 SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE = "special_tokens_map.json", "added_tokens.json"
 TEMPLATE_FILE, TOOL_TEMPLATE_FILE = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
 PROCESSOR_TEMPLATE_FILE, GENERATION_FILE = "chat_template.json", "generation_config.json"
+TEXT_FILES = (
+    *(TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE),
+    *(TEMPLATE_FILE, TOOL_TEMPLATE_FILE, PROCESSOR_TEMPLATE_FILE, GENERATION_FILE),
+)
 
 
 def read_folder(folder: Path) -> tuple[bytes, bytes]:

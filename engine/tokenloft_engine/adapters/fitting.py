@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenloft_engine.adapters.config import AdapterConfig
+from tokenloft_engine.adapters.vocabulary import Resizing, VocabularyError
 from tokenloft_engine.adapters.weights import AdapterWeights, Replacement
 from tokenloft_engine.errors import AdapterError
 from tokenloft_engine.models.layers import Head, Linear, Norm, TokenEmbedding, layers_of
@@ -15,13 +16,18 @@ from tokenloft_engine.models.protocol import Model
 from tokenloft_kernels import Lora, Matrix
 
 _TENSOR_NAME = re.compile(
-    r"(?:base_model\.model\.)?(?P<module>.+?)(?:\.base_layer|\.modules_to_save)?\."
-    r"(?P<part>lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector(?=(\.weight)?$)|weight|bias)(\.weight)?"
+    r"(?:base_model\.model\.)?(?P<module>.+?)(?:\.token_adapter)?(?:\.base_layer|\.modules_to_save)?\."
+    r"(?P<part>trainable_tokens_delta|lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|"
+    r"lora_magnitude_vector(?=(\.weight)?$)|weight|bias)(\.weight)?"
 )
+
+# The axis with an entry for every token, in the tensors of the token embeddings and in those of the head.
+_EMBEDDING_AXES = {"weight": 0, "lora_embedding_A": 1}
+_HEAD_AXES = {"weight": 0, "bias": 0, "lora_B.weight": 0, "lora_B.bias": 0, "lora_magnitude_vector": 0}
 
 
 class _Parts:
-    """One module's tensors, which are taken one by one."""
+    """One module's tensors. Each is removed when it is used, so that those left over can be refused."""
 
     def __init__(self) -> None:
         self.left: dict[str, tuple[str, Tensor]] = {}
@@ -83,6 +89,7 @@ class _LoraFitter:
             if twin is not tensor and not (twin.dtype == tensor.dtype and torch.equal(twin, tensor)):
                 raise AdapterError(f"The tensors {twin_name} and {name} are for the same weight, but differ.")
 
+        self._require_same_vocabulary(tensors)
         for module in self._tables.keys() & modules.keys():  # first, because DoRA measures the replaced weights
             self._fit_table(module, modules[module])
         for module, parts in modules.items():
@@ -97,10 +104,31 @@ class _LoraFitter:
                 raise AdapterError(f"The tensor {name} is not used under this adapter_config.json{hint}.")
         return self._weights
 
+    def _require_same_vocabulary(self, tensors: Mapping[str, Tensor]) -> None:
+        """If the tensors disagree among themselves, or in their width, the check of each one's shape reports it."""
+        axes, sizes = {}, set()
+        for name, tensor in tensors.items():
+            match = _TENSOR_NAME.fullmatch(name[:500])
+            if not match or (table := self._tables.get(match["module"])) is None:
+                continue
+            if match["part"] == "weight" and tensor.shape[1:] != (table.inputs,):
+                return
+            axis = (_HEAD_AXES if match["module"] in self._linears else _EMBEDDING_AXES).get(match["part"])
+            if axis is not None and axis < tensor.ndim:
+                axes[name] = axis
+                sizes.add((tensor.shape[axis], table.outputs))
+        for rows, needed in sizes:
+            if len(sizes) == 1 and rows != needed:
+                raise VocabularyError(Resizing(rows, needed, axes))
+
     def _fit_table(self, module: str, parts: _Parts) -> None:
         """PEFT also saves the embeddings unchanged, when a LoRA targets them."""
         table = self._tables[module]
         weight = parts.take("weight", table.outputs, table.inputs)
+        if "trainable_tokens_delta" in parts.left:  # despite the name, these are the tokens' whole rows
+            tokens = self._config.trainable_tokens(module, table.outputs)
+            weight = self._read(table, torch.arange(table.outputs)) if weight is None else weight.float().clone()
+            weight[tokens] = parts.need(module, "trainable_tokens_delta", len(tokens), table.inputs)
         if weight is None or torch.equal(weight.float(), self._read(table, torch.arange(table.outputs))):
             return
         # Outside modules_to_save, PEFT loads it into the base model's own parameter, which may be tied to the other.

@@ -1,10 +1,12 @@
 """The rules that need no engine: quotas, kept versions and names."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 
 from tokenloft_apps.adapters import lookup, services
+from tokenloft_apps.adapters.checking import Checked
 from tokenloft_apps.adapters.models import Adapter, AdapterVersion
 from tokenloft_apps.adapters.uploads import AdapterFiles
 from tokenloft_apps.errors import ApiError
@@ -26,11 +28,13 @@ def add(actor, project, monkeypatch):
     def validate(base, read_files, kind):
         files = read_files()
         facts = {"digest": "d", "kind": "lora", "rank": 1, "base_model": "m", "base_fingerprint": "f"}
-        return files, services.TextSettings(), services._Description(size=len(files.weights), **facts)
+        return Checked(files, None, services.TextSettings(), []), services._Description(
+            size=len(files.weights), **facts
+        )
 
     monkeypatch.setattr(services, "_validate", validate)
     return lambda name, size=1, owner=project: services.add_adapter(
-        actor, owner, name, SimpleNamespace(), lambda: AdapterFiles(b"", bytes(size)), replace=True
+        actor, owner, name, SimpleNamespace(in_use=nullcontext), lambda: AdapterFiles(b"", bytes(size)), replace=True
     )
 
 

@@ -19,12 +19,13 @@ from tokenloft_apps.adapters import downloads, lookup, services, uploads
 from tokenloft_apps.adapters.api import base_for
 from tokenloft_apps.adapters.lookup import ResolvedAdapter
 from tokenloft_apps.adapters.models import MAX_NAME_LENGTH, Adapter
-from tokenloft_apps.dashboard import cells
+from tokenloft_apps.dashboard import cells, submissions
 from tokenloft_apps.dashboard.base import Command, ProjectAdminBase, actor_of, is_operator
 from tokenloft_apps.dashboard.fields import Text
 from tokenloft_apps.dashboard.filters import ProjectFilter
 from tokenloft_apps.dashboard.labels import label_projects
 from tokenloft_apps.errors import ApiError
+from tokenloft_apps.registry.relay import HeldElsewhere
 from tokenloft_apps.registry.runtime import get_runtime
 from tokenloft_apps.tenants.authentication import caller_of
 from tokenloft_apps.tenants.models import DEFAULT_PROJECT_ID, ApiKey, Project
@@ -55,7 +56,7 @@ class UploadForm(forms.Form):
         required=False,
         allow_empty_file=True,
         widget=_FilesInput({"class": "control", "data-max-bytes": settings.MAX_ADAPTER_BYTES}),
-        help_text="adapter_config.json and adapter_model.safetensors, as PEFT saved them, or a zip of their folder.",
+        help_text="The files that the trainer saved, with its tokenizer's, or a zip of their folder.",
     )
     source = Text(label="Or a hub id, or a folder on the server", required=False)
 
@@ -67,8 +68,9 @@ class UploadForm(forms.Form):
         label_projects(fields["project"], request)
         fields["base_model"].choices = [
             (model.name, model.name)
-            for model in get_runtime().models
-            if model.engine.generates
+            for model in get_runtime().catalog.models
+            if model.generates
+            and model.is_available
             and (is_operator(request) or any(caller.may_use_any(model.names) for caller in callers))
         ]
         if is_operator(request):
@@ -95,15 +97,21 @@ class RollBackForm(forms.Form):
         field.choices = [(each.number, f"{each.number}, of {each.created_at:%Y-%m-%d %H:%M} UTC") for each in others]
 
 
-def _upload(request: HttpRequest, adapter: Adapter | None, form: UploadForm) -> str:
+def _upload(request: HttpRequest, adapter: Adapter | None, form: UploadForm) -> HttpResponse | str:
     sent = form.cleaned_data
     name, project = (adapter.name, adapter.project) if adapter else (sent["name"], sent["project"])
     if sent.get("source"):
         read_files = partial(uploads.from_source, sent["source"])
     else:
         read_files = partial(uploads.from_uploads, sent["upload"], allow_pickle=is_operator(request))
-    base = base_for(caller_of(ApiKey(project=project)), sent["base_model"])
+    try:
+        base = base_for(caller_of(ApiKey(project=project)), sent["base_model"])
+    except HeldElsewhere as held:
+        submissions.forget(request)  # or the replica that holds the model would take the form for a repeat
+        return held.resend(request)
     added = services.add_adapter(actor_of(request), project, name, base, read_files, replace=bool(adapter))
+    for warning in added.warnings:
+        messages.warning(request, warning)
     return f"Version {added.version} of the adapter “{name}” is ready."
 
 
@@ -149,7 +157,7 @@ class AdapterAdmin(ProjectAdminBase):
     commands = [
         Command(
             label="Replace",
-            explanation=f"New requests get the new files. The last {services.VERSIONS_KEPT} versions are kept.",
+            explanation=f"New requests get the new files. {services.VERSIONS_KEPT} versions are kept, this one too.",
             run=_upload,
             offered=lambda request, adapter: not (adapter.project and adapter.project.archived_at),
             form=UploadForm,
@@ -207,9 +215,9 @@ class AdapterAdmin(ProjectAdminBase):
             return redirect(self.url("change", adapter))
 
     def panel(self, request: HttpRequest, row: Adapter) -> str:
-        return render_to_string(
-            "dashboard/versions.html", {"adapter": row, "versions": row.versions.order_by("-number")}
-        )
+        overrides = [name.replace("_", " ") for name in row.current.overrides or ()]
+        context = {"adapter": row, "versions": row.versions.order_by("-number"), "overrides": overrides}
+        return render_to_string("dashboard/versions.html", context)
 
     @admin.display(ordering="name")
     def adapter(self, adapter: Adapter) -> str:
