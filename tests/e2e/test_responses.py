@@ -241,11 +241,12 @@ def test_an_outsider_gets_nothing(server):
 @pytest.mark.parametrize(
     ("body", "param", "words"),
     [
-        ({"tools": [{"type": "web_search"}]}, "tools", "'web_search' is not supported"),
+        ({"tools": [TOOL | {"type": "funtion"}]}, "tools", "'funtion' is not supported"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "'file_search' is not supported"),
         ({"tools": [CHAT_TOOL]}, "tools", "not under 'function'"),
         ({"tools": [TOOL], "tool_choice": {"type": "function", "name": "g"}}, "tool_choice", "'g' is not in tools"),
-        ({"input": [user([{"type": "input_image", "image_url": "data:,"}])]}, "input", "'input_image'"),
+        ({"input": [user([{"type": "input_image", "image_url": "data:,"}])]}, "input", "takes only text"),
+        ({"input": [user([{"type": "input_file", "file_id": "f"}])]}, "input", "'input_file'"),
         ({"input": [{"type": "computer_call_output", "output": {}}]}, "input", "'computer_call_output'"),
         ({"input": [{"type": "function_call_output", "call_id": "c", "output": ""}]}, "input", "no function_call"),
         ({"input": [user("a"), {"role": "tool", "content": ""}]}, "input", "item 1 needs a role"),

@@ -7,7 +7,6 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from tokenloft_apps.errors import ApiError
-from tokenloft_apps.inference.calls.base import Json
 from tokenloft_apps.paging import NewestFirstQuery, page, unknown_cursor
 from tokenloft_apps.responses import storage
 from tokenloft_apps.schemas import Deleted, Schema
@@ -22,18 +21,13 @@ def _not_found(response_id: str) -> ApiError:
     return ApiError(404, f"There is no response {response_id[:80]!r}.", param="response_id")
 
 
-def _find(request: Request, response_id: str) -> tuple[Json, list[Json]]:
-    if not (found := storage.find(request_caller(request).project_id, response_id)):
-        raise _not_found(response_id)
-    return found
-
-
 class ResponseView(APIView):
     permission_classes = [MayInfer]
 
     @extend_schema(parameters=[ResponseQuery], responses=dict)
     def get(self, request: Request, response_id: str) -> Response:
-        response, _ = _find(request, response_id)
+        if not (response := storage.find_response(request_caller(request).project_id, response_id)):
+            raise _not_found(response_id)
         if ResponseQuery.read_query(request)["stream"]:
             message = "A stored response cannot be streamed again. Retrieve it whole."
             raise ApiError(400, message, param="stream", code="unsupported_parameter")
@@ -53,9 +47,11 @@ class InputItemsView(APIView):
     def get(self, request: Request, response_id: str) -> Response:
         """All that the model was given, the items of earlier turns included."""
         query = NewestFirstQuery.read_query(request)
-        items = _find(request, response_id)[1][:: -1 if query["order"] == "desc" else 1]
+        if not (found := storage.find(request_caller(request).project_id, response_id)):
+            raise _not_found(response_id)
+        items = found[1][:: -1 if query["order"] == "desc" else 1]
         if after := query.get("after"):
-            # The last of that id: a client may send one twice, and the first would make it page for ever.
+            # A client may send an id twice. Going on from the first of them would make it page for ever.
             places = {item["id"]: place for place, item in enumerate(items)}
             if after not in places:
                 raise unknown_cursor(after)

@@ -5,51 +5,18 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from tokenloft_apps.errors import ApiError
 from tokenloft_apps.inference.calls import chat
 from tokenloft_apps.inference.calls.base import Json
+from tokenloft_apps.inference.calls.translated import generation_fields
 from tokenloft_apps.inference.wire.generation import GenerationBody, JsonSchemaFormat, ResponseFormat
 from tokenloft_apps.inference.wire.messages import Message
 from tokenloft_apps.inference.wire.parsing import invalid
-from tokenloft_apps.inference.wire.tools import AllowedTools, Function, NamedChoice, Tool
-from tokenloft_apps.inference.wire.tools import ToolChoice as ChatToolChoice
-from tokenloft_apps.responses.items import Item
+from tokenloft_apps.inference.wire.prompts import refuse_fields
+from tokenloft_apps.responses.tools import MAX_TOOLS, ResponseTool, Toolbox, ToolChoice
 
 Metadata = Annotated[
     dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)
 ]
-
-
-class ResponseTool(msgspec.Struct):
-    type: str
-    name: str | None = None
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-    def for_chat(self, param: str) -> Tool:
-        if self.type != "function":
-            message = f"The tool type {self.type[:40]!r} is not supported: this server has only function tools."
-            raise ApiError(400, message, param=param, code="unsupported_value")
-        if not self.name:
-            raise invalid(param, "a function needs a name, beside its type and not under 'function' as in chat.")
-        return Tool(Function(self.name, self.description, self.parameters))
-
-
-class ToolChoice(msgspec.Struct, omit_defaults=True):
-    type: str
-    name: str | None = None
-    mode: Literal["auto", "required"] | None = None
-    tools: list[ResponseTool] | None = None
-
-    def for_chat(self) -> ChatToolChoice:
-        if self.type != "allowed_tools":
-            named = ResponseTool(self.type, self.name).for_chat("tool_choice")
-            return ChatToolChoice(function=NamedChoice(named.function.name))
-        if self.mode is None or self.tools is None:
-            raise invalid("tool_choice", "allowed_tools needs mode and tools.")
-        tools = [tool.for_chat("tool_choice") for tool in self.tools]
-        return ChatToolChoice(allowed_tools=AllowedTools(self.mode, tools))
 
 
 class TextFormat(msgspec.Struct, omit_defaults=True):
@@ -69,18 +36,27 @@ class Reasoning(msgspec.Struct):
     effort: str | None = None
 
 
+class ConfigurationUpdate(msgspec.Struct):
+    """An input item that changes these settings for the rest of a conversation."""
+
+    reasoning: Reasoning | None = None
+    text: Text | None = None
+
+
 class ResponseBody(GenerationBody, kw_only=True):
-    input: str | Annotated[list[Item], Meta(max_length=16_384)] = []
+    input: str | Annotated[list[Json], Meta(max_length=16_384)] = []
     instructions: str | None = None
     previous_response_id: str | None = None
     truncation: Literal["auto", "disabled"] = "disabled"
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
 
-    tools: Annotated[list[ResponseTool], Meta(max_length=256)] = []
+    tools: Annotated[list[ResponseTool], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: Text = msgspec.field(default_factory=Text)
     reasoning: Reasoning = msgspec.field(default_factory=Reasoning)
+    reasoning_effort: str | None = None  # this and the next two as in chat
+    enable_thinking: bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
     include: list[str] = []
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
@@ -97,49 +73,54 @@ class ResponseBody(GenerationBody, kw_only=True):
     prompt: Any = None
     context_management: Any = None
     moderation: Any = None
+    chat_template: Any = None
 
     @property
-    def items(self) -> list[Item]:
-        return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+    def items(self) -> list[Json]:
+        return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
 
     def refuse_unsupported(self) -> None:
-        self.refuse("messages", instead=" Send them as input.")
-        self.refuse("background", instead=" Use a batch.")
-        self.refuse("conversation", instead=" Use previous_response_id.")
-        self.refuse("context_management", instead=' Use truncation "auto".')
-        self.refuse("response_format", instead=" Use text.format.")
-        self.refuse("prompt", "moderation", "echo")
-        if self.n > 1:
-            self.refuse("n", instead=" A response has one answer.")
+        refuse_fields(self, "messages", instead=" Send them as input.")
+        refuse_fields(self, "background", instead=" Use a batch.")
+        refuse_fields(self, "conversation", instead=" Use previous_response_id.")
+        refuse_fields(self, "context_management", instead=' Use truncation "auto".')
+        refuse_fields(self, "response_format", instead=" Use text.format.")
+        refuse_fields(self, "prompt", "moderation", "chat_template")
 
-    def for_chat(self, messages: list[Message]) -> chat.ChatBody:
-        fields = {name: getattr(self, name) for name in GenerationBody.__struct_fields__}
+    def for_chat(self, messages: list[Message], toolbox: Toolbox, updates: list[ConfigurationUpdate]) -> chat.ChatBody:
+        fields, effort, form = generation_fields(self), self.reasoning.effort, self.text.format
+        for update in updates:
+            effort = (update.reasoning.effort if update.reasoning else None) or effort
+            form = (update.text.format if update.text else None) or form
         if self.max_output_tokens:
             fields["max_completion_tokens"] = self.max_output_tokens
-        if form := self.text.format:
+        if form:
             if form.type == "json_schema" and form.schema is None:
                 raise invalid("text", "format.schema is required, beside the format's type.")
-            fields["response_format"] = ResponseFormat(form.type, JsonSchemaFormat(form.schema))
+            fields["response_format"] = ResponseFormat(form.type, JsonSchemaFormat(form.schema, form.strict))
         return chat.ChatBody(
             **fields,
             messages=messages,
             logprobs=bool(self.top_logprobs) or "message.output_text.logprobs" in self.include,
             top_logprobs=self.top_logprobs,
-            tools=[tool.for_chat("tools") for tool in self.tools],
-            tool_choice=self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.for_chat(),
+            tools=toolbox.for_chat(),
+            tool_choice=toolbox.choice_for_chat(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
             chat_template_kwargs=self.chat_template_kwargs,
-            reasoning_effort=self.reasoning.effort,
+            reasoning_effort=effort or self.reasoning_effort,
+            enable_thinking=self.enable_thinking,
+            verbosity=self.text.verbosity or "medium",
         )
 
     def echoed(self) -> Json:
-        """The settings that a response repeats."""
+        """The settings that a response repeats. Its tools are those that the model was offered."""
         names = (
             *("instructions", "previous_response_id", "truncation", "max_output_tokens", "top_logprobs", "reasoning"),
-            *("tools", "tool_choice", "parallel_tool_calls", "text"),
+            *("tool_choice", "parallel_tool_calls", "text"),
             *("metadata", "user", "safety_identifier", "prompt_cache_key"),
         )
         settings: Json = msgspec.to_builtins({name: getattr(self, name) for name in names})
+        settings["tools"] = [tool.echoed() for tool in self.tools if not tool.is_hosted]
         form = settings["text"]["format"] = settings["text"]["format"] or {"type": "text"}
         if form["type"] == "json_schema":
             form.setdefault("name", "response")

@@ -4,28 +4,38 @@ import time
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import chain, count
+from typing import ClassVar
 
+import msgspec
 from django.conf import settings
 from django.db import Error
 
 from tokenloft_apps import database
 from tokenloft_apps.errors import ApiError
-from tokenloft_apps.inference.calls.base import Json, StreamingCall, Usage
+from tokenloft_apps.inference.calls.base import Json, Usage
 from tokenloft_apps.inference.calls.chat import ChatCall
+from tokenloft_apps.inference.calls.translated import TranslatedCall
 from tokenloft_apps.inference.wire.parsing import invalid
-from tokenloft_apps.responses import storage
+from tokenloft_apps.responses import conversation, storage
 from tokenloft_apps.responses.body import ResponseBody
-from tokenloft_apps.responses.items import as_messages, bounded, require_calls_for_outputs
+from tokenloft_apps.responses.items import as_stored, bounded, referred_id, require_calls_for_outputs
 from tokenloft_apps.responses.output import Output
+from tokenloft_apps.responses.tools import Toolbox
 from tokenloft_apps.tenants.caller import Caller
-from tokenloft_engine import ContextLengthError, Delta, Request, RequestError, merge
+from tokenloft_engine import ContextLengthError, Delta, Request, merge
 
-_OWN_NAMES = {"messages": "input", "response_format": "text.format", "max_tokens": "max_output_tokens"}
+_COPIES = 6  # of a stored conversation's bytes, for its objects, its messages and its prompt
 
 
-class ResponseCall(StreamingCall):
+class ResponseCall(TranslatedCall):
     body: ResponseBody
-    body_type, prompt_field, typed_events = ResponseBody, "input", True
+    body_type, prompt_field = ResponseBody, "input"
+    own_names: ClassVar[dict[str, str]] = {
+        "messages": "input",
+        "response_format": "text.format",
+        "max_tokens": "max_output_tokens",
+        "reasoning_effort": "reasoning.effort",
+    }
 
     def __init__(self, body: ResponseBody, request_id: str) -> None:
         super().__init__(body, request_id)
@@ -37,15 +47,20 @@ class ResponseCall(StreamingCall):
         self._deltas: list[Delta] = []
         self._numbers = count()
 
+    @property
+    def reply_id(self) -> str:
+        return self._id
+
     async def look_up(self, caller: Caller) -> None:
         self._project_id = caller.project_id or ""
-        references = {item.id or "" for item in self.body.items if item.kind == "item_reference"}
+        references = {each for each in map(referred_id, self.body.items) if each is not None}
         try:
             if previous_id := self.body.previous_response_id:
                 if not (found := await database.read(storage.find, caller.project_id, previous_id)):
                     message = f"There is no response {previous_id[:80]!r}. {_why_missing()}"
                     raise ApiError(400, message, param="previous_response_id", code="previous_response_not_found")
                 self._earlier = [*found[1], *found[0]["output"]]
+            self._bytes_held = await database.read(storage.bytes_held, self._project_id) if self.stores else 0
             if references:
                 items = await database.read(bounded, storage.find_items(caller.project_id, references))
                 self._referenced = {item["id"]: item for item in items}
@@ -55,21 +70,14 @@ class ResponseCall(StreamingCall):
             raise invalid("input", f"there is no item {min(missing)[:80]!r} to refer to. {_why_missing()}")
 
     def prepare(self) -> list[Request]:
-        sent = (
-            self._referenced[item.id or ""] if item.kind == "item_reference" else item.as_stored(self._id, index)
-            for index, item in enumerate(self.body.items)
-        )
-        self._items = bounded(chain(self._earlier, sent))
-        require_calls_for_outputs(self._items)
-        try:
-            if self.body.truncation == "auto" and not self._fits(self._items):
-                self._items = self._latest_turns()
-            self._chat, request = self._as_chat(self._items)
-        except RequestError as error:
-            if own_name := _OWN_NAMES.get(error.param or ""):
-                raise type(error)(str(error).replace(error.param or "", own_name, 1), own_name) from None
-            raise
-        self._output = Output(self._id, self._chat.parsers[0], self._chat.logprob_writer, self._chat.new_call_id)
+        with self.in_own_words():
+            self._gather_items()
+            self.chat = self._as_chat(self._items)
+            [request] = self.chat.prepare()
+        self.extra_bytes += self.chat.extra_bytes
+        if self.stores:
+            storage.require_room(self._bytes_held, self._sent_bytes)
+        self._output = Output(self._id, self.chat.parsers[0], self.chat.logprob_writer, self._call_fields)
         self._response: Json = {
             "id": self._id,
             "object": "response",
@@ -89,6 +97,11 @@ class ResponseCall(StreamingCall):
         }
         return [request]
 
+    def token_count(self) -> Json:
+        with self.in_own_words():
+            self._gather_items()
+            return {"object": "response.input_tokens", "input_tokens": self._as_chat(self._items).count_tokens()}
+
     def reply(self, outputs: Sequence[Delta], usage: Usage) -> Json:
         self.events(0, outputs[0])
         self.closing_events(usage)
@@ -101,7 +114,7 @@ class ResponseCall(StreamingCall):
 
     def closing_events(self, usage: Usage) -> list[Json]:
         whole = merge(self._deltas)
-        if whole.finish_reason == "stop":
+        if self._output.is_complete:
             ending: Json = {"status": "completed", "completed_at": int(time.time())}
         else:
             ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
@@ -120,12 +133,9 @@ class ResponseCall(StreamingCall):
         failure = {"code": "server_error", "message": error.message}
         self._response = self._response | {"status": "failed", "error": failure, "output": self._output.items}
         self.store_failed()
-        # The flat fields are the event's type; the SDK raises only if it also finds `error`.
+        # The event's type has flat fields, but the SDK raises only if it also finds `error`.
         event = {"type": "error", "code": error.code, "message": error.message, "param": error.param, **error.body()}
         return self._numbered([*self._output.take_events(), event, self._stage_event("failed")])
-
-    def reasoning_tokens(self, outputs: Sequence[Delta]) -> int:
-        return self._chat.reasoning_tokens(outputs)
 
     def store(self) -> None:
         storage.save(self._project_id, self._response, self._items)
@@ -133,17 +143,31 @@ class ResponseCall(StreamingCall):
     def store_failed(self) -> None:
         self._response["store"] = False
 
-    def _as_chat(self, items: list[Json]) -> tuple[ChatCall, Request]:
-        if not (messages := as_messages(self.body.instructions, items)):
+    def _gather_items(self) -> None:
+        """Earlier turns, referred items and new ones, cut to fit if the request allows it."""
+        sent = bounded(
+            as_stored(item, self._id, index) if (target := referred_id(item)) is None else self._referenced[target]
+            for index, item in enumerate(self.body.items)
+        )
+        self._items = bounded(chain(self._earlier, sent))
+        self._sent_bytes = len(msgspec.json.encode(sent))
+        self.extra_bytes = _COPIES * len(msgspec.json.encode([*self._earlier, *self._referenced.values()]))
+        require_calls_for_outputs(self._items)
+        self._toolbox = Toolbox(self.body.tools, conversation.loaded_tools(self._items))
+        if self.body.truncation == "auto" and not self._fits(self._items):
+            self._items = self._latest_turns()
+
+    def _as_chat(self, items: list[Json]) -> ChatCall:
+        if not (messages := conversation.as_messages(self.body.instructions, items)):
             raise invalid("input", "it is required, and may not be empty.")
-        chat = ChatCall(self.body.for_chat(messages), self.request_id)
-        chat.target = self.target
-        [request] = chat.prepare()
-        return chat, request
+        return self.chat_for(self.body.for_chat(messages, self._toolbox, conversation.updates(items)))
+
+    def _call_fields(self, name: str) -> Json:
+        return {"call_id": self.chat.new_call_id(), **self._toolbox.call_fields(name)}
 
     def _fits(self, items: list[Json]) -> bool:
         try:
-            _, request = self._as_chat(items)
+            [request] = self._as_chat(items).prepare()
         except ContextLengthError:
             return False
         needed = self.target.virtual_tokens + len(request.prompt) + (request.params.max_tokens or 1)
@@ -153,7 +177,7 @@ class ResponseCall(StreamingCall):
         """Drops whole turns from the start, so that no call loses its output. System texts and the last turn stay."""
 
         def starting_at(start: int) -> list[Json]:
-            rules = [item for item in self._items[:start] if item.get("role") in ("system", "developer")]
+            rules = [item for item in self._items[:start] if conversation.outlasts_its_turn(item)]
             return rules + self._items[start:]
 
         starts = [index for index, item in enumerate(self._items) if item.get("role") == "user"] or [0]

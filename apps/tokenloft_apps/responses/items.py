@@ -1,4 +1,4 @@
-"""Input items: as they are sent, as they are stored and listed, and as chat messages."""
+"""Input items: checked, and put in the form in which they are stored and listed."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -7,72 +7,65 @@ import msgspec
 from django.conf import settings
 
 from tokenloft_apps.inference.calls.base import Json
-from tokenloft_apps.inference.wire.messages import FunctionCall, Message, ToolCall
 from tokenloft_apps.inference.wire.parsing import invalid
+from tokenloft_apps.responses.body import ConfigurationUpdate
 from tokenloft_apps.responses.storage import item_id
+from tokenloft_apps.responses.tools import ResponseTool
 
-ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "function_call_output": "fco"}
+ID_PREFIXES = {
+    "message": "msg",
+    "reasoning": "rs",
+    "function_call": "fc",
+    "function_call_output": "fco",
+    "custom_tool_call": "ctc",
+    "custom_tool_call_output": "ctco",
+    "tool_search_call": "tsc",
+}
+# Calls of tools that OpenAI defines and the client runs, each with the field that holds its arguments.
+BUILT_IN_CALLS = {
+    "tool_search_call": "arguments",
+    "local_shell_call": "action",
+    "shell_call": "action",
+    "apply_patch_call": "operation",
+}
+BUILT_IN_OUTPUTS = ("local_shell_call_output", "shell_call_output", "apply_patch_call_output")
+TOOL_LISTS = ("tool_search_output", "additional_tools")
+COMPACTIONS = ("compaction", "compaction_summary", "context_compaction")
+# What OpenAI's server did in an earlier turn. The message that follows one tells what came of it.
+_HOSTED = (
+    *("web_search_call", "file_search_call", "image_generation_call", "code_interpreter_call"),
+    *("mcp_call", "mcp_list_tools", "mcp_approval_request", "mcp_approval_response"),
+)
 _ROLES = ("user", "assistant", "system", "developer")
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
+_UNREADABLE = "[Another server encrypted this part, so it cannot be read.]"
 
 
-class ItemContent(msgspec.Struct):
+class _Part(msgspec.Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: str | None = None
+    detail: str | None = None
 
 
-class Item(msgspec.Struct):
-    """The fields of all kinds, loosely typed, so that a kind that is not supported is refused by its name."""
+def referred_id(item: Json) -> str | None:
+    """The id of the stored item that `item` stands for, if it is a reference."""
+    is_reference = item.get("type") == "item_reference" or (
+        item.get("id") and not item.get("type") and "role" not in item
+    )
+    return str(item.get("id") or "") if is_reference else None
 
-    type: str | None = None
-    id: str | None = None
-    role: str | None = None
-    content: str | list[ItemContent] | None = None
-    summary: list[ItemContent] | None = None
-    call_id: str | None = None
-    name: str | None = None
-    arguments: str | dict[str, Any] | None = None
-    output: str | list[ItemContent] | dict[str, Any] | None = None
 
-    @property
-    def kind(self) -> str:
-        return self.type or ("item_reference" if self.id and not self.role else "message")
-
-    def as_stored(self, response_id: str, index: int) -> Json:
-        """Or raises, with the item's place in the input."""
-        try:
-            fields = self._fields()
-        except ValueError as problem:
-            raise invalid("input", f"item {index} {problem}.") from None
-        own_id = self.id or item_id(ID_PREFIXES[self.kind], response_id, f"i{index}")
-        return {"id": own_id, "type": self.kind, "status": "completed", **fields}
-
-    def _fields(self) -> Json:
-        match self.kind:
-            case "message":
-                if self.role not in _ROLES:
-                    raise ValueError(f"needs a role, one of {', '.join(_ROLES)}")
-                texts = _texts(self._required("content"))
-                parts = [*map(output_text, texts)] if self.role == "assistant" else _parts("input_text", texts)
-                return {"role": self.role, "content": parts}
-            case "reasoning":
-                summary, content = _texts(self.summary or []), _texts(self.content or [])
-                return {"summary": _parts("summary_text", summary), "content": _parts("reasoning_text", content)}
-            case "function_call":
-                sent = self._required("arguments")
-                arguments = sent if isinstance(sent, str) else msgspec.json.encode(sent).decode()
-                return {"call_id": self._required("call_id"), "name": self._required("name"), "arguments": arguments}
-            case "function_call_output":
-                if isinstance(output := self._required("output"), dict):
-                    raise ValueError("has an object as its output. Send it as a string of JSON")
-                return {"call_id": self._required("call_id"), "output": "\n".join(_texts(output))}
-        raise ValueError(f"has the type {self.kind[:40]!r}. The supported ones are {', '.join(ID_PREFIXES)}")
-
-    def _required(self, field: str) -> Any:
-        if (value := getattr(self, field)) is None:
-            raise ValueError(f"is a {self.kind} with no {field}")
-        return value
+def as_stored(item: Json, response_id: str, index: int) -> Json:
+    """Raises an error that has the item's place in the input."""
+    try:
+        kind = _optional(item, "type", str) or "message"
+        fields = _fields(kind, item)
+        own_id = _optional(item, "id", str) or item_id(ID_PREFIXES.get(kind, "item"), response_id, f"i{index}")
+    except ValueError as problem:
+        raise invalid("input", f"item {index} {problem}.") from None
+    return {"id": own_id, "type": kind, "status": "completed", **fields}
 
 
 def output_text(text: str) -> Json:
@@ -92,46 +85,90 @@ def bounded(items: Iterable[Json]) -> list[Json]:
 def require_calls_for_outputs(items: Sequence[Json]) -> None:
     calls = set()
     for item in items:
-        if item["type"] == "function_call":
-            calls.add(item["call_id"])
-        elif item["type"] == "function_call_output" and item["call_id"] not in calls:
-            problem = f"no function_call with the call_id {item['call_id'][:80]!r} comes before its output."
+        if item["type"].endswith("_call"):
+            calls.add(item.get("call_id"))
+        elif item["type"].endswith("_call_output") and (call_id := item.get("call_id")) and call_id not in calls:
+            problem = (
+                f"no {item['type'].removesuffix('_output')} with the call_id {call_id[:80]!r} comes before its output."
+            )
             raise invalid("input", f"{problem} Send the call too, or previous_response_id.")
 
 
-def as_messages(instructions: str | None, items: Sequence[Json]) -> list[Message]:
-    """The items of one reply make one assistant turn again, and leading system texts one message."""
-    messages = [Message("system", instructions)] if instructions else []
-    for item in items:
-        kind, last = item["type"], messages[-1] if messages else Message("")
-        text = "\n".join(part["text"] for part in item.get("content", ()))
-        if kind == "function_call_output":
-            messages.append(Message("tool", item["output"], tool_call_id=item["call_id"]))
-        elif kind == "reasoning":
-            if text:  # a summary alone is another server's, whose reasoning this model cannot read
-                messages.append(Message("assistant", reasoning_content=text))
-        elif kind == "function_call":
-            if last.role != "assistant":
-                messages.append(last := Message("assistant"))
-            last.tool_calls = last.tool_calls or []
-            last.tool_calls.append(ToolCall(FunctionCall(item["name"], item["arguments"]), item["call_id"]))
-        elif item["role"] == last.role == "assistant" and (last.content is None or last.tool_calls):
-            last.content = last.text + text
-        elif item["role"] in ("system", "developer") and last.role == "system" and len(messages) == 1:
-            last.content = f"{last.text}\n\n{text}"
+def _fields(kind: str, item: Json) -> Json:
+    match kind:
+        case "message":
+            if (role := item.get("role")) not in _ROLES:
+                raise ValueError(f"needs a role, one of {', '.join(_ROLES)}")
+            parts = _parts(item, "content", "output_text" if role == "assistant" else "input_text")
+            return {"role": role, "content": parts, **_texts(item, "phase")}
+        case "agent_message":
+            return {"content": _parts(item, "content", "input_text"), **_texts(item, "author", "recipient")}
+        case "reasoning":
+            fields = {"summary": "summary_text", "content": "reasoning_text"}
+            return {field: _parts(item, field, part) if item.get(field) else [] for field, part in fields.items()}
+        case "function_call" | "custom_tool_call":
+            field = "arguments" if kind == "function_call" else "input"
+            sent = _required(item, field, str | dict[str, Any])
+            names = {name: _required(item, name, str) for name in ("call_id", "name")} | _texts(item, "namespace")
+            return names | {field: sent if isinstance(sent, str) else msgspec.json.encode(sent).decode()}
+        case "function_call_output" | "custom_tool_call_output":
+            if isinstance(item.get("output"), dict):
+                raise ValueError("has an object as its output. Send it as a string of JSON")
+            if not item.get("name"):  # with a name, it may be a tool's message that answers no call
+                _required(item, "call_id", str)
+            parts = _parts(item, "output", "input_text")
+            output = parts if any("image_url" in part for part in parts) else "\n".join(part["text"] for part in parts)
+            return _texts(item, "call_id", "name", "namespace") | {"output": output}
+        case "configuration_update":
+            _converted(item, ConfigurationUpdate, "settings")
+        case _ if kind in TOOL_LISTS:
+            _required(item, "tools", list[ResponseTool])
+        case _ if kind in BUILT_IN_CALLS:
+            _required(item, BUILT_IN_CALLS[kind], Any)
+        case "compaction_trigger":
+            raise ValueError(
+                "asks the server to compact the conversation, which it cannot. Ask the model for a summary"
+            )
+        case _ if kind not in (*BUILT_IN_OUTPUTS, *COMPACTIONS, *_HOSTED):
+            raise ValueError(f"has the type {kind[:40]!r}, which is not supported")
+    _optional(item, "call_id", str)
+    # The other kinds are kept as they came.
+    return {name: value for name, value in item.items() if name not in ("id", "type") and value is not None}
+
+
+def _parts(item: Json, field: str, text_type: str) -> list[Json]:
+    content = _required(item, field, str | list[_Part])
+    parts: list[Json] = []
+    for part in [_Part("text", content)] if isinstance(content, str) else content:
+        if part.type == "input_image" and text_type == "input_text":
+            if not part.image_url:
+                raise ValueError("has an image with no image_url. A file_id is not supported: send a data: URL")
+            parts.append({"type": part.type, "image_url": part.image_url, "detail": part.detail or "auto"})
+        elif part.type in (*_TEXT_PARTS, "encrypted_content"):
+            text = (part.text or part.refusal or "") if part.type in _TEXT_PARTS else _UNREADABLE
+            parts.append(output_text(text) if text_type == "output_text" else {"type": text_type, "text": text})
         else:
-            messages.append(Message("system" if item["role"] == "developer" else item["role"], text))
-    return messages
+            allowed = "text and images are" if text_type == "input_text" else "text is"
+            raise ValueError(f"has a part of type {part.type[:40]!r}, and only {allowed} supported there")
+    return parts
 
 
-def _texts(content: str | list[ItemContent]) -> list[str]:
-    if isinstance(content, str):
-        return [content]
-    for part in content:
-        if part.type not in _TEXT_PARTS:
-            raise ValueError(f"has a part of type {part.type[:40]!r}, and only text is supported")
-    return [part.text or part.refusal or "" for part in content]
+def _texts(item: Json, *fields: str) -> Json:
+    return {field: text for field in fields if (text := _optional(item, field, str)) is not None}
 
 
-def _parts(kind: str, texts: list[str]) -> list[Json]:
-    return [{"type": kind, "text": text} for text in texts]
+def _required(item: Json, field: str, shape: Any) -> Any:
+    if item.get(field) is None:
+        raise ValueError(f"is a {item.get('type') or 'message'} with no {field}")
+    return _optional(item, field, shape)
+
+
+def _optional(item: Json, field: str, shape: Any) -> Any:
+    return None if item.get(field) is None else _converted(item[field], shape, field)
+
+
+def _converted(value: Any, shape: Any, what: str) -> Any:
+    try:
+        return msgspec.convert(value, shape)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"has invalid {what}: {str(error)[:300]}") from None

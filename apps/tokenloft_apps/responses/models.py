@@ -11,7 +11,22 @@ class StoredResponse(models.Model):
     project = models.ForeignKey(Project, models.PROTECT, related_name="+")
     created_at = models.DateTimeField(default=timezone.now, db_index=True)
     response = models.BinaryField()
-    input_items = models.BinaryField()  # with those of earlier turns, so that it outlives the responses before it
+    # The whole input is the whole input of `previous`, then the output of `previous`, and then `input_items`.
+    previous = models.ForeignKey("self", models.DO_NOTHING, null=True, related_name="continuations")
+    input_items = models.BinaryField()
+    digest = models.CharField(max_length=64, db_default="", db_index=True)  # of the whole input and the output
+    size = models.PositiveBigIntegerField(db_default=0)  # of both documents
+    is_deleted = models.BooleanField(db_default=False)  # only its items remain, for the responses that continue it
 
     def __str__(self) -> str:
         return self.id
+
+
+class StoredBytes(models.Model):
+    """The sum of the sizes of a project's stored responses. Whatever changes them locks this row first."""
+
+    project = models.OneToOneField(Project, models.CASCADE, primary_key=True, related_name="+")
+    size = models.BigIntegerField(default=0)
+
+    def __str__(self) -> str:
+        return f"{self.size} bytes"

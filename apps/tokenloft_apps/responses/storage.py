@@ -1,24 +1,43 @@
-"""Stored responses, as one project sees them."""
+"""Stored responses, as one project sees them.
 
+A response whose input begins with the whole conversation of a stored one points at that one, and holds only the rest.
+It makes no difference whether the client named the earlier response, referred to its items or sent them again.
+"""
+
+import hashlib
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime, timedelta
-from typing import Any
 
 import msgspec
 from django.conf import settings
-from django.db.models import QuerySet
+from django.db import transaction
+from django.db.models import F, QuerySet
 from django.utils import timezone
 
 from tokenloft_apps.inference.calls.base import Json
-from tokenloft_apps.responses.models import StoredResponse
+from tokenloft_apps.responses.models import StoredBytes, StoredResponse
+from tokenloft_apps.tenants import quotas
 
 _RESPONSE_ID = re.compile(r"resp_[0-9a-f]{32}")
-_ITEM_ID = re.compile(r"[a-z]+_(?P<response>[0-9a-f]{32})[io]\d+")
+_ITEM_ID = re.compile(r"[a-z]+_(?P<response>[0-9a-f]{32})(?P<side>[io])\d+")
+_PREFIXES_TRIED = 500  # a turn that adds more items than this is stored with a copy of the earlier ones
+
+# The rows of a conversation, oldest first. One statement sees one state, even while they are being deleted.
+_CONVERSATION = """
+WITH RECURSIVE chain (id, previous_id, depth) AS (
+    SELECT id, previous_id, 0 FROM responses_storedresponse
+    WHERE id = %s AND project_id = %s AND NOT is_deleted
+    UNION ALL
+    SELECT earlier.id, earlier.previous_id, chain.depth + 1
+    FROM responses_storedresponse earlier JOIN chain ON earlier.id = chain.previous_id
+)
+SELECT turn.* FROM responses_storedresponse turn JOIN chain ON turn.id = chain.id ORDER BY chain.depth DESC
+"""
 
 
 def item_id(prefix: str, response_id: str, place: str) -> str:
-    """It names its response, so that a reference to an item needs no table of items. `place` is i3 or o0."""
+    """The id names its response, so references need no table of items. `place` is like i3 (input) or o0 (output)."""
     return f"{prefix}_{response_id.removeprefix('resp_')}{place}"
 
 
@@ -26,39 +45,122 @@ def oldest_kept() -> datetime:
     return timezone.now() - timedelta(days=settings.RESPONSE_RETENTION_DAYS)
 
 
+def bytes_held(project_id: str) -> int:
+    return StoredBytes.objects.filter(project_id=project_id).values_list("size", flat=True).first() or 0
+
+
+def require_room(held: int, adding: int) -> None:
+    remedy = "Send store false, delete some, or wait until they expire."
+    quotas.require_room("stored responses", held, adding, settings.MAX_RESPONSE_BYTES_PER_PROJECT, "store", remedy)
+
+
 def save(project_id: str, response: Json, input_items: list[Json]) -> None:
-    StoredResponse.objects.create(
-        id=response["id"],
-        project_id=project_id,
-        response=msgspec.json.encode(response),
-        input_items=msgspec.json.encode(input_items),
-    )
+    """The reply is paid for by now, so it is stored if there is any room at all, and may pass the quota."""
+    digests = list(_prefix_digests([*input_items, *response["output"]]))
+    lengths = {digest: index + 1 for index, digest in list(enumerate(digests[: len(input_items)]))[-_PREFIXES_TRIED:]}
+    document = msgspec.json.encode(response)
+    with transaction.atomic(savepoint=False):
+        require_room(_lock(project_id), 1)
+        matches = _kept(project_id).filter(digest__in=lengths).values_list("digest", "id")
+        shared, previous_id = max(((lengths[digest], row_id) for digest, row_id in matches), default=(0, None))
+        own_items = msgspec.json.encode(input_items[shared:])
+        row = StoredResponse.objects.create(
+            id=response["id"],
+            project_id=project_id,
+            response=document,
+            previous_id=previous_id,
+            input_items=own_items,
+            digest=digests[-1] if digests else "",
+            size=len(document) + len(own_items),
+        )
+        _count(project_id, row.size)
+
+
+def find_response(project_id: str | None, response_id: str) -> Json | None:
+    document = _matching(project_id, response_id).values_list("response", flat=True).first()
+    return None if document is None else msgspec.json.decode(document, type=Json)
 
 
 def find(project_id: str | None, response_id: str) -> tuple[Json, list[Json]] | None:
-    """The response and its input items."""
-    row = _matching(project_id, response_id).first()
-    return (_decode(row.response), _decode(row.input_items)) if row else None
+    """The response and its whole input."""
+    if not _RESPONSE_ID.fullmatch(response_id):
+        return None
+    items: list[Json] = []
+    for row in StoredResponse.objects.raw(_CONVERSATION, [response_id, project_id]).iterator():
+        items += msgspec.json.decode(row.input_items)
+        if row.id == response_id and row.created_at > oldest_kept():
+            return msgspec.json.decode(row.response), items
+        items += msgspec.json.decode(row.response, type=_Remains).output
+    return None
 
 
 def find_items(project_id: str | None, item_ids: Collection[str]) -> Iterator[Json]:
     """Those that exist."""
     for digits in {match["response"] for match in map(_ITEM_ID.fullmatch, item_ids) if match}:
-        if found := find(project_id, f"resp_{digits}"):
-            response, input_items = found
-            own = (item for item in (*input_items, *response["output"]) if digits in item["id"])
-            yield from (item for item in own if item["id"] in item_ids)
+        if row := _matching(project_id, f"resp_{digits}").first():
+            items = msgspec.json.decode(row.input_items) + msgspec.json.decode(row.response, type=_Remains).output
+            yield from (item for item in items if digits in item["id"] and item["id"] in item_ids)
 
 
 def delete(project_id: str | None, response_id: str) -> bool:
-    return _matching(project_id, response_id).delete()[0] > 0
+    if project_id is None or not _matching(project_id, response_id).exists():
+        return False
+    erase(project_id, [response_id])
+    return True
+
+
+@transaction.atomic
+def erase(project_id: str, response_ids: Collection[str]) -> None:
+    """Of a response that others continue, the items stay until the last of those is erased."""
+    _lock(project_id)
+    rows = StoredResponse.objects.filter(project_id=project_id)
+    rows.filter(id__in=response_ids).update(is_deleted=True)
+    unneeded = rows.filter(is_deleted=True, continuations=None).values_list("id", "previous_id", "size")
+    candidates, freed = response_ids, 0
+    while found := list(unneeded.filter(id__in=candidates)):
+        ids, candidates, sizes = zip(*found, strict=True)
+        rows.filter(id__in=ids).delete()
+        freed += sum(sizes)
+    for row in rows.filter(id__in=response_ids).defer("input_items").iterator(chunk_size=1):
+        remains = msgspec.json.encode(msgspec.json.decode(row.response, type=_Remains))
+        saved = min(row.size, len(row.response) - len(remains))
+        rows.filter(id=row.id).update(response=remains, size=row.size - saved)
+        freed += saved
+    _count(project_id, -freed)
+
+
+class _Remains(msgspec.Struct):
+    """What later responses need of a response."""
+
+    output: list[Json]
+
+
+def _prefix_digests(items: Iterable[Json]) -> Iterator[str]:
+    """A digest for each prefix of `items`. What differs when a client sends the same item again is left out."""
+    running = hashlib.sha256()
+    for item in items:
+        essence = {name: value for name, value in item.items() if name != "status"}
+        if (match := _ITEM_ID.fullmatch(item["id"])) and match["side"] == "i":
+            del essence["id"]
+        if item["type"] == "message":
+            essence["content"] = [part | {"logprobs": None} for part in item["content"]]
+        running.update(msgspec.json.encode(essence, order="sorted"))
+        yield running.hexdigest()
+
+
+def _lock(project_id: str) -> int:
+    return StoredBytes.objects.select_for_update().get_or_create(project_id=project_id)[0].size
+
+
+def _count(project_id: str, change: int) -> None:
+    StoredBytes.objects.filter(project_id=project_id).update(size=F("size") + change)
+
+
+def _kept(project_id: str) -> QuerySet[StoredResponse]:
+    return StoredResponse.objects.filter(project_id=project_id, is_deleted=False, created_at__gt=oldest_kept())
 
 
 def _matching(project_id: str | None, response_id: str) -> QuerySet[StoredResponse]:
     if project_id is None or not _RESPONSE_ID.fullmatch(response_id):
         return StoredResponse.objects.none()
-    return StoredResponse.objects.filter(id=response_id, project_id=project_id, created_at__gt=oldest_kept())
-
-
-def _decode(document: Any) -> Any:
-    return msgspec.json.decode(document)
+    return _kept(project_id).filter(id=response_id)

@@ -60,6 +60,7 @@ INSTALLED_APPS = [
     "tokenloft_apps.inference",
     "tokenloft_apps.adapters",
     "tokenloft_apps.responses",
+    "tokenloft_apps.messages",
     "tokenloft_apps.batches",
     "tokenloft_apps.finetuning",
     "tokenloft_apps.operations",

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenloft_apps.inference.wire.logprobs import LogprobWriter
-from tokenloft_apps.responses.items import as_messages
+from tokenloft_apps.responses.conversation import as_messages
 from tokenloft_apps.responses.output import Output
 from tokenloft_engine import Delta
 from tokenloft_engine.text.reply import ReplyFormat, ReplyParser
@@ -16,7 +16,12 @@ REPLY = f"<think>\nhmm</think>\n\nFirst{CALL}\n{CALL}then"
 
 def items_of(pieces):
     parser = ReplyParser(ReplyFormat(rules=CallRules({"f": CallableTool()})))
-    output = Output("resp_0", parser, LogprobWriter(None, as_ids=False), lambda: "call_0")
+    output = Output(
+        "resp_0",
+        parser,
+        LogprobWriter(None, as_ids=False),
+        lambda name: {"type": "function_call", "call_id": "c", "name": name},
+    )
     for piece in pieces:
         output.read(Delta("", text=piece))
     output.read(Delta("", finish_reason="stop"))

@@ -1,0 +1,21 @@
+"""The signature of a thinking block. It proves nothing, but clients send back only blocks that have one.
+
+When the client asked for no thinking text, the signature carries it, so that the next turn's prompt still has it.
+"""
+
+import base64
+from contextlib import suppress
+
+_PREFIX = "tokenloft:"
+
+
+def sign(hidden_thinking: str) -> str:
+    return _PREFIX + base64.b64encode(hidden_thinking.encode()).decode()
+
+
+def hidden_thinking(signature: str) -> str:
+    """Empty for another server's signature."""
+    with suppress(ValueError):
+        if signature.startswith(_PREFIX):
+            return base64.b64decode(signature.removeprefix(_PREFIX)).decode()
+    return ""

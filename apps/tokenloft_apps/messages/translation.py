@@ -1,0 +1,195 @@
+"""The chat request that a Messages request amounts to."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import msgspec
+
+from tokenloft_apps.inference.calls.chat import ChatBody
+from tokenloft_apps.inference.calls.translated import chat_content, generation_fields
+from tokenloft_apps.inference.wire.generation import JsonSchemaFormat, ResponseFormat
+from tokenloft_apps.inference.wire.messages import ContentPart, FunctionCall, ImageUrl, Message, ToolCall
+from tokenloft_apps.inference.wire.parsing import invalid
+from tokenloft_apps.inference.wire.tools import Function, NamedChoice, Tool, ToolChoice
+from tokenloft_apps.messages import signatures
+from tokenloft_apps.messages.body import MAX_TOOLS, Block, MessageBody, Source, ToolDefinition, Turn
+
+# Claude Code starts its system prompt with this block. It varies, which would defeat the prefix cache.
+_BILLING_HEADER = "x-anthropic-billing-header:"
+# Tools that the client runs, but whose schemas only Anthropic's models know.
+_BUILT_IN_TOOLS = ("bash_", "text_editor_", "computer_", "memory_")
+_TOOL_CHANGES = ("tool_addition", "tool_removal")
+_UNREADABLE_BLOCKS = ("redacted_thinking", "server_tool_use", "mcp_tool_use", "mcp_tool_listing", "fallback")
+
+
+def for_chat(body: MessageBody) -> ChatBody:
+    """It has no limit on the reply's length, because max_tokens is a ceiling that may lie beyond the context."""
+    fields = generation_fields(body) | {"max_tokens": -1, "max_completion_tokens": -1}
+    if body.stop_sequences:
+        fields["stop"] = body.stop_sequences
+    if form := body.output_config.format or body.output_format:
+        fields["response_format"] = ResponseFormat("json_schema", JsonSchemaFormat(form.schema))
+    if not (messages := _messages(body)):
+        raise invalid("messages", "they have no content.")
+    tools, last = _tools(body), messages[-1]
+    return ChatBody(
+        **fields,
+        messages=messages,
+        tools=tools,
+        tool_choice=_tool_choice(body, tools),
+        parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
+        continue_final_message=last.role == "assistant" and bool(last.content) and not last.tool_calls,
+        chat_template_kwargs=body.chat_template_kwargs,
+        reasoning_effort=body.reasoning_effort,
+    )
+
+
+def _messages(body: MessageBody) -> list[Message]:
+    rules = [block for block in _blocks(body.system) if not (block.text or "").startswith(_BILLING_HEADER)]
+    system = chat_content([part for block in rules for part in _parts(block, "system")])
+    messages = [Message("system", system)] if system else []
+    last_user = max((index for index, turn in enumerate(body.messages) if turn.role == "user"), default=-1)
+    for index, turn in enumerate(body.messages):
+        if turn.role == "assistant":
+            messages += _assistant_turn(turn, f"messages.{index}")
+        elif not (turn.clear_at == "next_user_message" and index < last_user):
+            messages += _other_turn(turn, f"messages.{index}")
+    if (kept := body.thinking_turns_kept) is not None:
+        for message in [each for each in reversed(messages) if each.reasoning_content][kept:]:
+            message.reasoning_content = None
+    return messages
+
+
+def _assistant_turn(turn: Turn, place: str) -> list[Message]:
+    parts, thoughts, calls = list[ContentPart](), [], []
+    for block in _blocks(turn.content):
+        if block.type == "thinking":
+            thoughts.append(block.thinking or signatures.hidden_thinking(block.signature or ""))
+        elif block.type == "tool_use":
+            if not block.name:
+                raise invalid(place, "a tool_use block needs a name.")
+            arguments = msgspec.json.encode({} if block.input is None else block.input).decode()
+            calls.append(ToolCall(function=FunctionCall(block.name, arguments), id=block.id))
+        else:
+            parts += _parts(block, place)
+    content, reasoning = chat_content(parts), "\n".join(filter(None, thoughts))
+    message = Message("assistant", content, tool_calls=calls or None, reasoning_content=reasoning or None)
+    return [message] if content or calls or reasoning else []
+
+
+def _other_turn(turn: Turn, place: str) -> list[Message]:
+    """Tools' results come first, next to their calls, and then the rest of the turn."""
+    results, parts = [], list[ContentPart]()
+    for block in _blocks(turn.content):
+        if block.type == "tool_result":
+            if not block.tool_use_id:
+                raise invalid(place, "a tool_result block needs a tool_use_id.")
+            content = _text("Error:" * bool(block.is_error)) + _nested_parts(block.content, place)
+            results.append(Message("tool", chat_content(content), tool_call_id=block.tool_use_id))
+        else:
+            parts += _parts(block, place)
+    is_needed = parts or (turn.role == "user" and not results)
+    return [*results, Message(turn.role, chat_content(parts))] if is_needed else results
+
+
+def _parts(block: Block, place: str) -> list[ContentPart]:
+    source = block.source if isinstance(block.source, Source) else Source("missing")
+    match block.type, source.type:
+        case "text", _:
+            if block.text is None:
+                raise invalid(place, "a text block needs text.")
+            return _text(block.text)
+        case "image", "base64" if source.media_type and source.data:
+            return [ContentPart(type="image_url", image_url=ImageUrl(f"data:{source.media_type};base64,{source.data}"))]
+        case "image", "url" if source.url:
+            return [ContentPart(type="image_url", image_url=ImageUrl(source.url))]
+        case "image", _:
+            raise invalid(place, "an image's source must be base64, with media_type and data, or a url.")
+        case "document", "text" | "content":
+            return _text(block.title, block.context) + _nested_parts(source.data or source.content, place)
+        case "document", _:
+            raise invalid(place, "a document's source must be text or content. Send a PDF as its text, or as images.")
+        case "search_result", _:
+            address = block.source if isinstance(block.source, str) else None
+            return _text(block.title, address) + _nested_parts(block.content, place)
+        case "compaction", _:
+            return _nested_parts(block.content, place)
+        case "tool_reference", _:
+            return _text(f"The tool {block.tool_name} can now be called.")
+    # Of a tool that Anthropic's server ran in an earlier turn, the text after it tells the outcome.
+    if block.type in (*_TOOL_CHANGES, *_UNREADABLE_BLOCKS) or block.type.endswith("_tool_result"):
+        return []
+    raise invalid(place, f"a block of type {block.type[:40]!r} is not supported there.")
+
+
+def _nested_parts(content: str | list[Block] | dict[str, Any] | None, place: str) -> list[ContentPart]:
+    if isinstance(content, dict):
+        raise invalid(place, "a block's content must be a string or a list of blocks.")
+    return [part for block in _blocks(content or []) for part in _parts(block, place)]
+
+
+def _text(*texts: str | None) -> list[ContentPart]:
+    return [ContentPart(type="text", text=text) for text in texts if text]
+
+
+def _blocks(content: str | list[Block]) -> list[Block]:
+    return [Block("text", content)] if isinstance(content, str) else content
+
+
+def _tools(body: MessageBody) -> list[Tool]:
+    """A deferred tool is shown once the conversation refers to it, unless finding it is left to the server."""
+    own = [tool for tool in body.tools if _is_clients(tool)]
+    defined = {tool.name: tool for tool in own}
+    if len(defined) < len(own):
+        raise invalid("tools", "their names must be unique.")
+    server_searches = any((tool.type or "").startswith("tool_search_tool") for tool in body.tools)
+    shown = {tool.name: server_searches or not tool.defer_loading for tool in own}
+    for block in _all_blocks(body.messages):
+        if block.type == "tool_reference":
+            shown[block.tool_name] = True
+        elif block.type in _TOOL_CHANGES and block.tool:
+            if (definition := block.tool.definition) and _is_clients(definition):
+                defined[definition.name] = definition
+            shown[definition.name if definition else block.tool.name] = block.type == "tool_addition"
+    tools = [_function(tool) for name, tool in defined.items() if shown[name] or name == body.tool_choice.name]
+    if len(tools) > MAX_TOOLS:
+        raise invalid("tools", f"there are more than {MAX_TOOLS}, with those that messages add.")
+    return tools
+
+
+def _is_clients(tool: ToolDefinition) -> bool:
+    """False for a tool that Anthropic's server would run, such as web search. Those are left out."""
+    kind = tool.type or "custom"
+    if kind == "custom" or tool.input_schema is not None:
+        if not tool.name:
+            raise invalid("tools", "a tool needs a name.")
+        return True
+    if kind.startswith((*_BUILT_IN_TOOLS, "function")):
+        raise invalid("tools", f"the type {kind[:40]!r} is not supported. Send a name and an input_schema.")
+    return False
+
+
+def _function(tool: ToolDefinition) -> Tool:
+    examples = [f"Example input: {msgspec.json.encode(each).decode()}" for each in tool.input_examples or ()]
+    description = "\n".join(filter(None, [tool.description, *examples])) or None
+    return Tool(function=Function(tool.name or "", description, tool.input_schema, tool.strict))
+
+
+def _tool_choice(body: MessageBody, tools: Sequence[Tool]) -> Literal["auto", "none", "required"] | ToolChoice:
+    choice = body.tool_choice
+    hosted = [each.name or "" for each in body.tools if not _is_clients(each)]
+    if choice.name in hosted or (choice.type == "any" and hosted and not tools):
+        raise invalid("tool_choice", "it demands a tool that the server would have to run, and it runs none.")
+    if choice.type != "tool":
+        return "required" if choice.type == "any" else choice.type
+    if not choice.name:
+        raise invalid("tool_choice", "the type tool needs a name.")
+    return ToolChoice(function=NamedChoice(choice.name))
+
+
+def _all_blocks(turns: Sequence[Turn]) -> Iterator[Block]:
+    """With those inside tools' results."""
+    for turn in turns:
+        for block in _blocks(turn.content):
+            yield block
+            yield from block.content if isinstance(block.content, list) else ()

@@ -1,0 +1,112 @@
+"""What stored items say, in the terms of chat: messages, further tools and changed settings."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from tokenloft_apps.inference.calls.base import Json
+from tokenloft_apps.inference.calls.translated import chat_content
+from tokenloft_apps.inference.wire.messages import ContentPart, CustomCall, FunctionCall, ImageUrl, Message, ToolCall
+from tokenloft_apps.responses.body import ConfigurationUpdate
+from tokenloft_apps.responses.items import BUILT_IN_CALLS, BUILT_IN_OUTPUTS, COMPACTIONS, TOOL_LISTS
+from tokenloft_apps.responses.tools import ResponseTool, flat_name
+
+_COMPACTED = "[Another server summarized the earlier turns, in a form that cannot be read.]"
+
+
+def as_messages(instructions: str | None, items: Sequence[Json]) -> list[Message]:
+    """The items of one reply make one assistant turn again, and leading system texts one message."""
+    messages = [Message("system", instructions)] if instructions else []
+    for item in items:
+        kind, last = item["type"], messages[-1] if messages else Message("")
+        if item.get("execution") == "server":  # a hosted tool search
+            continue
+        if call := _call(item):
+            if last.role != "assistant":
+                messages.append(last := Message("assistant"))
+            last.tool_calls = last.tool_calls or []
+            last.tool_calls.append(call)
+        elif result := _result(item):
+            messages.append(result)
+        elif kind == "reasoning":
+            if text := _content(item["content"]):  # with only a summary, it is another server's, and cannot be read
+                messages.append(Message("assistant", reasoning_content=str(text)))
+        elif kind == "agent_message":
+            messages.append(Message("user", _content(item["content"])))
+        elif kind in COMPACTIONS:
+            messages += [Message("user", _COMPACTED)] if item.get("encrypted_content") else []
+        elif kind == "message":
+            role, content = "system" if item["role"] == "developer" else item["role"], _content(item["content"])
+            if role == last.role == "assistant" and (last.content is None or last.tool_calls):
+                last.content = f"{last.content or ''}{content}"
+            elif role == last.role == "system" and len(messages) == 1 and _are_texts(last.content, content):
+                last.content = f"{last.content}\n\n{content}"
+            else:
+                messages.append(Message(role, content))
+    return messages
+
+
+def loaded_tools(items: Sequence[Json]) -> list[ResponseTool]:
+    return [tool for item in items if item["type"] in TOOL_LISTS for tool in _tools(item)]
+
+
+def updates(items: Sequence[Json]) -> list[ConfigurationUpdate]:
+    return [msgspec.convert(item, ConfigurationUpdate) for item in items if item["type"] == "configuration_update"]
+
+
+def outlasts_its_turn(item: Json) -> bool:
+    """Whether the item says how to behave, and so must stay when old turns are dropped."""
+    return item.get("role") in ("system", "developer") or item["type"] == "configuration_update"
+
+
+def _call(item: Json) -> ToolCall | None:
+    kind, call_id = item["type"], item.get("call_id") or item["id"]
+    if kind in BUILT_IN_CALLS:
+        sent = item[BUILT_IN_CALLS[kind]]
+        arguments = sent if isinstance(sent, str) else msgspec.json.encode(sent).decode()
+        return ToolCall(function=FunctionCall(kind.removesuffix("_call"), arguments), id=call_id)
+    if kind == "function_call":
+        return ToolCall(function=FunctionCall(_name(item), item["arguments"]), id=call_id)
+    return ToolCall(custom=CustomCall(_name(item), item["input"]), id=call_id) if kind == "custom_tool_call" else None
+
+
+def _result(item: Json) -> Message | None:
+    kind, output = item["type"], item.get("output")
+    if kind == "tool_search_output":  # the tools themselves join those of the request
+        names = [
+            flat_name(tool.name if tool.tools else None, member.name or member.type)
+            for tool in _tools(item)
+            for member in tool.tools or [tool]
+        ]
+        output = f"These tools can now be called: {', '.join(names)}." if names else "No tool was found."
+    elif kind in BUILT_IN_OUTPUTS:
+        output = output if isinstance(output, str) else msgspec.json.encode(output or item["status"]).decode()
+    elif kind not in ("function_call_output", "custom_tool_call_output"):
+        return None
+    name = _name(item) if "name" in item and kind.startswith(("function", "custom")) else None
+    content = output if isinstance(output, str) else _content(item["output"])
+    call_id = item.get("call_id") or (item["id"] if kind == "local_shell_call_output" else None)
+    return Message("tool", content, name=name, tool_call_id=call_id)
+
+
+def _content(parts: Sequence[Json]) -> str | list[ContentPart]:
+    return chat_content(
+        [
+            ContentPart(type="image_url", image_url=ImageUrl(part["image_url"]))
+            if "image_url" in part
+            else ContentPart(type="text", text=part["text"])
+            for part in parts
+        ]
+    )
+
+
+def _name(item: Json) -> str:
+    return flat_name(item.get("namespace"), item["name"])
+
+
+def _tools(item: Json) -> list[ResponseTool]:
+    return msgspec.convert(item["tools"], list[ResponseTool])
+
+
+def _are_texts(*contents: object) -> bool:
+    return all(isinstance(content, str) for content in contents)
