@@ -32,9 +32,8 @@ USUAL_TIMEOUTS = {"TOKENLOFT_LEASE_SECONDS": "", "TOKENLOFT_DATABASE_TIMEOUT_SEC
 async def keep_asking(port, key, until):
     """Returns how many were answered. Plain sockets, since a client library would cost as much as the server."""
     body = json.dumps(ENDLESS | {"model": "m", "max_tokens": 1, "temperature": 0})
-    request = (
-        f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nx-api-key: {key}\r\nContent-Length: {len(body)}\r\n\r\n{body}"
-    )
+    headers = f"Host: x\r\nx-api-key: {key}\r\nContent-Length: {len(body)}"
+    request = f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{body}"
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     answered = 0
     while time.monotonic() < until:

@@ -14,6 +14,7 @@ from tests.listeners import MailServer, Webhook
 from tests.production.programs import query
 from tests.production.replicas import Replica, manage, worker
 from tests.production.wire import Wire, takes_lock
+from tokenloft_apps.registry.prices import PICODOLLARS_PER_CENT
 
 pytestmark = pytest.mark.slow
 
@@ -98,14 +99,10 @@ def test_a_replica_that_freezes_with_the_lock_holds_up_only_that_project_and_not
 def test_alerts_go_out_once_whoever_runs_the_task(pair, tmp_path):
     def sent():
         deliveries = "SELECT sent_at FROM usage_delivery JOIN usage_alert a ON a.id = alert_id WHERE project_id = %s"
-        rows = query(
-            pair.url,
-            deliveries,
-            project,
-        )
+        rows = query(pair.url, deliveries, project)
         return sum(moment is not None for (moment,) in rows)
 
-    accepted(pair.one.request("POST", "/v1/organization/models/m", ADMIN_KEY, json={"prices": {"output": 10_000}}))
+    query(pair.url, "UPDATE registry_servedmodel SET output_price = %s RETURNING name", PICODOLLARS_PER_CENT)
     project, key = pair.one.new_project(limits={"tokens_per_month": 100})
     alert = {"threshold_amount": 50, "notification_channel": {"type": "email", "recipients": ["finance@example.com"]}}
     accepted(pair.two.request("POST", f"/v1/organization/projects/{project}/spend_alerts", ADMIN_KEY, json=alert))
@@ -121,7 +118,7 @@ def test_alerts_go_out_once_whoever_runs_the_task(pair, tmp_path):
     assert sorted(heard) == [("spend_alert", 100), ("tokens_per_month", 80), ("tokens_per_month", 100)]
     [message] = pair.mail.received
     assert (message["to"], pair.mail.failures_left) == ("finance@example.com", 0)
-    assert "“team” has spent $0.76" in message.get_content()
+    assert "reached the alert at $0.50" in message.get_content()
 
 
 def test_the_upgrade_lets_replicas_of_the_release_insert_while_it_waits(postgres, tmp_path):
