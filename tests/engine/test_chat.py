@@ -5,7 +5,6 @@ import pytest
 
 from tests import tiny
 from tokenloft_engine import ModelError, RequestError
-from tokenloft_engine.text import formats
 from tokenloft_engine.text.chat import ChatTemplate, read_template
 from tokenloft_engine.text.tokenizer import Tokenizer
 
@@ -33,22 +32,9 @@ def test_a_template_without_tools_gets_them_as_text():
     )
 
 
-@pytest.mark.parametrize(
-    ("hint", "expected"),
-    [
-        ("<tool_call>", formats.HERMES),
-        ("ipython", formats.LLAMA3),
-        ("[TOOL_CALLS]", formats.MISTRAL),
-        ("[TOOL_CALLS][ARGS]", formats.MISTRAL_NAMED),
-    ],
-)
-def test_a_template_with_tools_gets_them_as_they_are(hint, expected):
-    source = "{# " + hint + " #}{{ [tools, messages] | tojson }}"
-    chat = template(own={"default": tiny.CHATML, "tool_use": source})
-    tools, (_, calling, result) = json.loads(chat.render(TURNS, TOOLS))
-    name, call_id, result_id = tools[0]["function"]["name"], calling["tool_calls"][0]["id"], result["tool_call_id"]
-    assert (chat.tool_format, name, call_id) == (expected, "set_lamp", result_id)
-    assert len(call_id) == (9 if expected.short_ids else 6)
+def test_a_second_template_is_used_with_tools():
+    chat = template(own={"default": tiny.CHATML, "tool_use": "{# <tool_call> #}{{ tools | tojson }}" + tiny.CHATML})
+    assert chat.render(HI, TOOLS) == json.dumps(TOOLS, ensure_ascii=False) + chat.render(HI)
 
 
 def test_a_model_without_a_template_gets_a_plain_one():

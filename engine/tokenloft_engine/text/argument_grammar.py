@@ -55,7 +55,10 @@ class ArgumentGrammar:
             value = self._raw_string(option, style.after_value)
             return f"{lark.markup(start + style.before_string)} {value} {lark.markup(style.after_argument)}"
         end = lark.markup(style.after_value + style.after_argument)
-        return f"{lark.markup(start + style.before_json)} {self._json(option)} {end}"
+        value = self._json(option)
+        if option.get("type") == "boolean" and keywords(option) == {"type"}:  # Qwen's templates print Python's
+            value = f'({value} | "True" | "False")'
+        return f"{lark.markup(start + style.before_json)} {value} {end}"
 
     def _literal_object(self, style: LiteralArguments, schema: Schema, depth: int) -> str | None:
         if (properties := _properties(schema)) is None:

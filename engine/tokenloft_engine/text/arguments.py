@@ -11,7 +11,7 @@ from typing import Any
 import regex
 
 from tokenloft_engine.text.cursor import SPACE, Cursor, Reading, Sink, loosely
-from tokenloft_engine.text.tools import JSON_TYPES, Schema, alternatives, is_plain_string
+from tokenloft_engine.text.tools import JSON_TYPES, Schema, alternatives, is_plain_string, may_be_raw_string
 
 _MAX_DEPTH = 64
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
@@ -81,14 +81,11 @@ class TaggedArguments:
             if options and all(map(is_plain_string, options)):
                 closed = yield from _read_raw_string(cursor, sink, ends)
             else:
-                parts: list[str] = []
-                if closed := bool((yield from cursor.through(ends, parts.append))):
-                    sink(_typed("".join(parts), options))
+                may_be_raw = self.before_string == self.before_json and any(map(may_be_raw_string, options))
+                closed = yield from _read_typed(cursor, sink, ends, options, is_json=not may_be_raw)
             if not closed:
                 return False
-        # A model may end its reply without the closing tags. A limit that falls here may have cost an argument.
-        yield from cursor.span()
-        if cursor.ended_in_match and (cursor.cut or cursor.rest()):
+        if cursor.ended_in_match:  # a limit or a stop string that fell here may have cost an argument
             return False
         sink("}")
         return True
@@ -153,7 +150,8 @@ class LiteralArguments:
 
     def _read_key(self, cursor: Cursor, sink: Sink) -> Reading[bool]:
         if (yield from self._read_string(cursor, sink)) is None:
-            sink(to_json((yield from cursor.span(_BARE_KEY)).strip()))
+            key = yield from cursor.span(_BARE_KEY)
+            sink(to_json(key.strip()) if (yield from cursor.peek()) else "")
         if assigned := (yield from cursor.match(SPACE + "[=:]")):
             sink(": ")
         return bool(assigned)
@@ -217,8 +215,9 @@ def read_quoted(cursor: Cursor, sink: Sink) -> Reading[bool]:
             sink(quote)
         elif code := (yield from cursor.match(_SURROGATE_PAIR)) or (yield from cursor.match(_CODE_POINT)):
             sink(_whole_characters("".join(chr(int(digits, 16)) for digits in code.groups() if digits)))
+        elif cursor.ended_in_match:  # inside an escape
+            cursor.rest()
         else:
-            yield from cursor.peek()
             letter = cursor.take(1)
             sink(_ESCAPES.get(letter, sign + letter))
     return False
@@ -233,6 +232,27 @@ def _read_raw_string(cursor: Cursor, sink: Sink, ends: tuple[str, ...]) -> Readi
     else:
         cursor.rest()  # the start of an end that never came
     return bool(end)
+
+
+def _read_typed(
+    cursor: Cursor, sink: Sink, ends: tuple[str, ...], options: list[Schema], is_json: bool
+) -> Reading[bool]:
+    """A value that cannot be streamed, since its type is known only at its end. JSON's strings may hold an end."""
+    parts: list[str] = []
+    while end := (yield from cursor.through(ends, parts.append)):
+        if not (is_json and _ends_inside_a_string("".join(parts))):
+            sink(_typed("".join(parts), options))
+            return True
+        parts.append(end)
+    return False
+
+
+def _ends_inside_a_string(start_of_json: str) -> bool:
+    try:
+        json.loads(start_of_json)
+    except (ValueError, RecursionError) as error:
+        return str(error).startswith("Unterminated string")
+    return False
 
 
 def _typed(text: str, options: list[Schema]) -> str:

@@ -13,10 +13,19 @@ import jinja2
 from tokenloft_engine.errors import ModelError, RequestError
 from tokenloft_engine.text.control_tokens import ControlTokens, PromptText
 from tokenloft_engine.text.formats import HERMES, THINK, find_reasoning_format, find_tool_format
-from tokenloft_engine.text.probing import EFFORTS, USER, Abilities, Message, probe, probe_efforts, thinking_switches
+from tokenloft_engine.text.messages import Message, join_text_parts, text_of
+from tokenloft_engine.text.probing import (
+    EFFORTS,
+    USER,
+    Abilities,
+    misreads_calls,
+    probe,
+    probe_efforts,
+    thinking_switches,
+)
 from tokenloft_engine.text.renderer import Renderer
 from tokenloft_engine.text.reply import ReplyFormat, Stage
-from tokenloft_engine.text.reshaping import join_text_parts, reshape
+from tokenloft_engine.text.reshaping import reshape
 from tokenloft_engine.text.sandbox import TemplateLimitError
 from tokenloft_engine.text.tokenizer import Tokenizer
 
@@ -76,7 +85,9 @@ class ChatTemplate:
         self._renderer = Renderer(tokenizer, {**plain, **(special_tokens or {})}, trusted)
 
         native = find_tool_format(self._source_for_tools, tokenizer.added_ids, tool_call_parser)
-        reasoning = find_reasoning_format(self._source, tokenizer.added_ids, reasoning_parser)
+        if native and not tool_call_parser and misreads_calls(partial(self._attempt, self._source_for_tools), native):
+            native = None
+        reasoning = find_reasoning_format(self._source, reasoning_parser)
         self.tool_format = native or HERMES
         self._reply_format = ReplyFormat(self.tool_format, reasoning)
         self._declared = (
@@ -89,16 +100,9 @@ class ChatTemplate:
         self._reply_markup = set() if self._reply_format.is_harmony else set(self._markup_ids)
 
         knows_tools = bool(native or (self._declared and "tool_calls" in self._declared.get("fields", ())))
-        try:
-            self._abilities = {
-                source: probe(partial(self._attempt, source), knows_tools)
-                for source in {self._source, self._source_for_tools}
-            }
-            self._has_switch, self._efforts = probe_efforts(
-                lambda given: self._attempt(self._source, [USER], (), **given)
-            )
-        except TemplateLimitError as error:
-            raise ModelError(f"The chat template cannot be used: {error}.") from None
+        sources = {self._source, self._source_for_tools}
+        self._abilities = {source: probe(partial(self._attempt, source), knows_tools) for source in sources}
+        self._has_switch, self._efforts = probe_efforts(lambda given: self._attempt(self._source, [USER], (), **given))
         if self._reply_format.is_harmony:
             self._efforts = ("low", "medium", "high")  # its template prints any value, but the model knows only these
 
@@ -175,7 +179,7 @@ class ChatTemplate:
                 )
             # If the template trims a message, the model never saw one that ends in a space.
             text = text if rest.startswith(" ") else text.rstrip()
-        stage = self._stage(text, _text_of(messages[-1]) if continue_final_message else None)
+        stage = self._stage(text, text_of(messages[-1]) if continue_final_message else None)
         if reasoning_effort == "none" and not given.get("enable_thinking") and self._reply_format.reasoning:
             text, stage = self._without_thinking(text, stage, add_generation_prompt)
         unquoted = self._controls.unquote(expand(text))
@@ -197,7 +201,7 @@ class ChatTemplate:
         if message["role"] != "assistant" or "reasoning_content" in message or "tool_calls" in message:
             return set()
         # Templates drop all that comes before a closer, so it counts only if the message starts with its opener.
-        starts_thinking = _text_of(message).lstrip().startswith(tags.opener)
+        starts_thinking = text_of(message).lstrip().startswith(tags.opener)
         return {text for text in self._reply_markup if starts_thinking or text not in tags.opener + tags.closer}
 
     def _for_effort(self, effort: str | None) -> dict[str, Any]:
@@ -229,6 +233,8 @@ class ChatTemplate:
             return self._renderer(source, messages, tools, add_generation_prompt=True, **variables)
         except jinja2.TemplateSyntaxError as error:
             raise ModelError(f"The chat template has an error in line {error.lineno}: {error.message}") from None
+        except TemplateLimitError as error:
+            raise ModelError(f"The chat template cannot be used: {error}.") from None
         except jinja2.TemplateError:
             return ""
 
@@ -247,11 +253,6 @@ class ChatTemplate:
         if starts_a_turn and (stage == "thinking" or (stage == "start" and not self._has_switch)):
             return text + self._reply_format.thinking_tags.write("", opened=stage == "thinking"), "thought"
         return text, "thought" if stage == "start" else stage
-
-
-def _text_of(message: Message) -> str:
-    content = message["content"]
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
 def _with_end_mark(message: Message) -> Message:

@@ -60,9 +60,9 @@ class ToolFormat:
         code = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9 if self.short_ids else 24))
         return code if self.short_ids else f"call_{code}"
 
-    def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
+    def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]], after_text: bool = False) -> str:
         written = [self.head + name + self.middle + self.arguments.write(values) + self.tail for name, values in calls]
-        opener, closer = ("", "") if self.bare == "usually" else (self.opener, self.closer)
+        opener, closer = ("", "") if self.bare == "usually" and not after_text else (self.opener, self.closer)
         separator = self.separator or ""
         blocks = [separator.join(written)] if self.one_block else written
         return separator.join(opener + self.before + block + self.after + closer for block in blocks)
@@ -138,19 +138,26 @@ DEEPSEEK_V3 = replace(
     separator="\n",
 )
 _DSML = _deepseek("|DSML|")
-DEEPSEEK_V32 = ToolFormat(
-    opener=f"<{_DSML}function_calls>",
-    before="\n",
-    head=f'<{_DSML}invoke name="',
-    middle='">\n',
-    arguments=TaggedArguments(
-        f'<{_DSML}parameter name="', '" string="true">', '" string="false">', f"</{_DSML}parameter>", "\n"
-    ),
-    tail=f"</{_DSML}invoke>\n",
-    closer=f"</{_DSML}function_calls>",
-    one_block=True,
-)
-DEEPSEEK_V4 = replace(DEEPSEEK_V32, opener=f"<{_DSML}tool_calls>", closer=f"</{_DSML}tool_calls>")
+
+
+def _deepseek_markup(block: str, prefix: str = _DSML) -> ToolFormat:
+    parameter = f"{prefix}parameter"
+    return ToolFormat(
+        opener=f"<{prefix}{block}>",
+        before="\n",
+        head=f'<{prefix}invoke name="',
+        middle='">\n',
+        arguments=TaggedArguments(
+            f'<{parameter} name="', '" string="true">', '" string="false">', f"</{parameter}>", "\n"
+        ),
+        tail=f"</{prefix}invoke>\n",
+        closer=f"</{prefix}{block}>",
+        one_block=True,
+    )
+
+
+DEEPSEEK_V32, DEEPSEEK_V4 = _deepseek_markup("function_calls"), _deepseek_markup("tool_calls")
+DEEPSEEK_V41 = _deepseek_markup("calls", _DSML + " ")
 GEMMA4 = ToolFormat(
     opener="<|tool_call>",
     head="call:",
@@ -190,7 +197,7 @@ _TOOL_FORMATS = {
     "deepseek_v3": (DEEPSEEK_V3,),
     "deepseek_v31": (DEEPSEEK_V31,),
     "deepseek_v32": (DEEPSEEK_V32,),
-    "deepseek_v4": (DEEPSEEK_V4,),
+    "deepseek_v4": (DEEPSEEK_V4, DEEPSEEK_V41),
     "gemma4": (GEMMA4,),
     "phi4_mini_json": (PHI4_MINI, FUNCTOOLS),
     "lfm2": (LFM2,),
@@ -211,6 +218,7 @@ _SIGNS = (
     (GEMMA4, GEMMA4.opener, "call:"),
     (MISTRAL_NAMED, "[TOOL_CALLS]", "[ARGS]"),
     (MISTRAL, "[TOOL_CALLS]"),
+    (DEEPSEEK_V41, _DSML, " calls>"),
     (DEEPSEEK_V32, _DSML, "function_calls>"),
     (DEEPSEEK_V4, _DSML, "tool_calls>"),
     (DEEPSEEK_V3, DEEPSEEK_V3.opener, "```json"),
@@ -238,8 +246,8 @@ def find_tool_format(template: str, tokens: Collection[str], name: str | None = 
     return shown if shown in _TOOL_FORMATS[name] else _TOOL_FORMATS[name][0]
 
 
-def find_reasoning_format(template: str, tokens: Collection[str], name: str | None = None) -> ReasoningFormat | None:
-    """None for a model that does not reason. Many of those have the tokens for <think>, so these prove nothing."""
+def find_reasoning_format(template: str, name: str | None = None) -> ReasoningFormat | None:
+    """None for a model that does not reason. Many of those have tokens such as <think>, so only the template counts."""
     if name is not None:
         if name not in _REASONING_FORMATS:
             raise ModelError(f"The reasoning parser {name!r} is none of {', '.join(REASONING_PARSERS)}.")
@@ -247,5 +255,4 @@ def find_reasoning_format(template: str, tokens: Collection[str], name: str | No
     if "<|channel|>" in template and "<|message|>" in template:
         return HARMONY_ANALYSIS
     known = (GEMMA4_THOUGHT, MISTRAL_THINK, THINK)
-    shown = next((each for each in known if each.opener.strip() in template or each.closer in template), None)
-    return shown or (MISTRAL_THINK if MISTRAL_THINK.opener in tokens else None)
+    return next((each for each in known if each.opener.strip() in template or each.closer in template), None)

@@ -2,9 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
 from typing import Any, Literal
 
-Message = dict[str, Any]  # as transformers takes them
+from tokenloft_engine.text.formats import ToolFormat
+from tokenloft_engine.text.messages import Message, as_parts
+from tokenloft_engine.text.reply import ReplyFormat, ReplyParser
+from tokenloft_engine.text.tools import CallableTool, CallRules
+
 # Renders messages and tools, and gives "" if the template refuses them.
 Attempt = Callable[[Sequence[Message], Sequence[Message]], str]
 
@@ -64,9 +70,20 @@ _TOOL = {
 SYSTEM, USER, ASSISTANT, USER2 = _said("system"), _said("user"), _said("assistant"), _said("user", 2)
 
 
-def as_parts(message: Message) -> Message:
-    content = message["content"]
-    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+def misreads_calls(attempt: Attempt, tool_format: ToolFormat) -> bool:
+    """Whether a template writes calls in a way that this format cannot read, although it has the format's signs."""
+    prompt = attempt([USER], [_TOOL])
+    samples = [attempt([USER, _calling(1, as_string=as_string), _result()], [_TOOL]) for as_string in (False, True)]
+    form = ReplyFormat(tool_format, rules=CallRules({"probe_tool": CallableTool(_PARAMETERS)}))
+    samples = [sample for sample in samples if "ProbeValue1" in sample]
+    for sample in samples:
+        start = sample.rfind(tool_format.opener, sample.find(USER["content"]), sample.find("ProbeValue1"))
+        if start < 0 or form.is_harmony:
+            start = sum(takewhile(bool, map(eq, prompt, sample)))  # where the two part
+        calls = ReplyParser(form).feed(sample[start:], "stop").calls
+        if calls and calls[0].name == "probe_tool" and '"ProbeValue1"' in calls[0].arguments:
+            return False
+    return bool(samples)
 
 
 def probe_efforts(render: Callable[[Mapping[str, Any]], str]) -> tuple[bool, tuple[str, ...]]:
@@ -98,7 +115,9 @@ def probe(attempt: Attempt, knows_tools: bool) -> Abilities:
         prompts = [render(*messages), *([render(*messages, tools=tools)] if tools else [])]
         # A template that fails without tools is one of several, and is only used with them.
         prompts = prompts if render(USER) else prompts[-1:]
-        return all(prompt and word in prompt for prompt in prompts for each in messages for word in _words(each))
+        shows_tools = not tools or "ProbePurpose" in prompts[-1]
+        words = [word for message in messages for word in _words(message)]
+        return shows_tools and all(prompt and word in prompt for prompt in prompts for word in words)
 
     arguments: Literal["object", "string"] | None = None
     if knows_tools:
@@ -115,7 +134,8 @@ def probe(attempt: Attempt, knows_tools: bool) -> Abilities:
     exchange = [calling(1), _result()]
     results = knows_tools and keeps(USER, *exchange, ASSISTANT, USER2)
     exchange = exchange if results else [ASSISTANT]
-    with_text = render(USER, calling(1, text="ProbeText"), _result(), ASSISTANT, USER2, tools=tools)
+    # DeepSeek's templates treat the first call of a conversation differently, so the text goes with a later one.
+    with_text = render(USER, *exchange, calling(2, text="ProbeText"), _result(2), ASSISTANT, USER2, tools=tools)
     thought = {"role": "assistant", "content": [{"type": "thinking", "thinking": "ProbeThought"}]}
     return Abilities(
         strings=strings,
@@ -124,7 +144,9 @@ def probe(attempt: Attempt, knows_tools: bool) -> Abilities:
         later_system=keeps(SYSTEM, _said("system", 2), USER, ASSISTANT, _said("system", 3), USER2),
         only_system=keeps(SYSTEM),
         repeated_roles=keeps(USER, USER2, ASSISTANT, _said("assistant", 2), _said("user", 3)),
-        assistant_first=keeps(SYSTEM, *exchange, *([ASSISTANT] * results), USER) and keeps(ASSISTANT, USER),
+        assistant_first=keeps(SYSTEM, *exchange, *([ASSISTANT] * results), USER)
+        and keeps(ASSISTANT, USER)
+        and keeps(ASSISTANT),
         empty_turns=keeps(USER, ASSISTANT | {"content": ""}, USER2 | {"content": ""}),
         reasoning_parts="]ProbeThought[" in attempt([USER, thought, USER2], ()),
         tool_list=tool_list,
@@ -132,6 +154,6 @@ def probe(attempt: Attempt, knows_tools: bool) -> Abilities:
         arguments=arguments if results else None,
         results=results,
         parallel_calls=keeps(USER, calling(1, 2), _result(1), _result(2)),
-        text_with_calls=0 <= with_text.find("ProbeText") < with_text.find("ProbeTool1"),
+        text_with_calls=0 <= with_text.find("ProbeText") < with_text.find("ProbeTool2"),
         user_after_results=keeps(USER, *exchange, USER2),
     )

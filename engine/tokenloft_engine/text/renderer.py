@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import jinja2
 
-from tokenloft_engine.text.probing import Message
+from tokenloft_engine.text.messages import Message
 from tokenloft_engine.text.sandbox import Sandbox
 from tokenloft_engine.text.tokenizer import Tokenizer
 
@@ -24,7 +25,13 @@ class Renderer:
 
     def __call__(self, source: str, messages: Sequence[Message], tools: Sequence[Message], **variables: Any) -> str:
         """Raises a jinja2.TemplateError, or TemplateLimitError."""
-        variables = self._variables | {"tools": list(tools) or None, "documents": None} | variables
+        variables = self._variables | {"documents": None} | variables
+        if not tools:
+            with suppress(jinja2.TemplateError):  # a template that was written for tools alone needs an empty list
+                return self._render(source, messages, variables | {"tools": None})
+        return self._render(source, messages, variables | {"tools": list(tools)})
+
+    def _render(self, source: str, messages: Sequence[Message], variables: dict[str, Any]) -> str:
         if not self._trusted:
             return _sandbox.render(source, variables | {"messages": messages})
         try:

@@ -9,9 +9,8 @@ import regex
 from tokenloft_engine.text.arguments import JsonArguments, to_json
 from tokenloft_engine.text.cursor import SPACE, Cursor, Reading, loosely
 from tokenloft_engine.text.formats import HARMONY, HARMONY_ANALYSIS, HERMES, THINK, ReasoningFormat, ToolFormat
+from tokenloft_engine.text.messages import Message, calls_of
 from tokenloft_engine.text.pieces import PieceWriter, ReplyPiece
-from tokenloft_engine.text.probing import Message
-from tokenloft_engine.text.reshaping import calls_of
 from tokenloft_engine.text.tool_parser import NAME, ToolParser, read_arguments
 from tokenloft_engine.text.tools import CallRules
 
@@ -66,7 +65,8 @@ class ReplyFormat:
         has_thought = self.stage == "thinking" or (reasoning and self.stage == "start")
         text = tags.write(reasoning, opened=self.stage == "thinking") if has_thought else ""
         if not (calls and self.is_harmony):
-            return text + tags.before_answer + message["content"] + (self.tools.write(calls) if calls else "")
+            written = self.tools.write(calls, after_text=bool(message["content"])) if calls else ""
+            return text + tags.before_answer + message["content"] + written
         preamble = message["content"] and f"<|channel|>commentary<|message|>{message['content']}{tags.closer}"
         return text + preamble + self.tools.write(calls)
 
@@ -121,6 +121,8 @@ class ReplyParser:
                 yield from cursor.through(("<|message|>",), parts.append)
             ):
                 return
+            if cursor.cut and cursor.ended_in_match:  # the start of a header
+                return
             header = "".join(parts)
             recipient = _RECIPIENT.search(header)
             if recipient and writer.tools and (recipient["function"] or recipient["name"] in writer.tools):
@@ -129,7 +131,10 @@ class ReplyParser:
             channel = "analysis" if "<|channel|>analysis" in header else "final"
             sinks[channel]("\n" * (channel in begun))
             begun.add(channel)
-            if not (end := (yield from cursor.until(_HARMONY_ENDS, sinks[channel]))):
+            # Under a grammar, any other marker is text that the model spelled out, and the answer runs to the end.
+            is_answer = channel == "final" and bool(header)
+            ends = _HARMONY_ENDS[: 0 if is_answer else 1] if self._form.guided else _HARMONY_ENDS
+            if not (end := (yield from cursor.until(ends, sinks[channel]))):
                 sinks[channel](cursor.rest())
             elif end in _HARMONY_ENDS[:3]:
                 cursor.take(len(end))
@@ -142,7 +147,8 @@ class ReplyParser:
         else:  # free text, as for a custom tool
             self._writer.begin_call(name)
             end = yield from cursor.through(_HARMONY_ENDS[:3], self._writer.arguments)
-            self._writer.end_call(bool(end) or not cursor.cut)
+            is_custom = name in self._writer.tools and self._writer.tools[name].custom
+            self._writer.end_call(bool(end) or (is_custom and not cursor.cut))
 
     def _read_declared(self, template: Any, prompt: str) -> Reading[None]:
         """transformers reads the reply by the checkpoint's own description. It gives each call whole."""

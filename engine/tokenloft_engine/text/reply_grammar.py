@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import any_to_lark
 
 from tokenloft_engine.errors import RequestError
@@ -12,7 +11,7 @@ from tokenloft_engine.text.constraints import Constraint
 from tokenloft_engine.text.lark import ANY_TEXT, LarkWriter, pattern
 from tokenloft_engine.text.lark_regex import lark_to_regex
 from tokenloft_engine.text.reply import ReplyFormat
-from tokenloft_engine.text.schemas import enforceable
+from tokenloft_engine.text.schemas import enforceable, pattern_problem
 from tokenloft_engine.text.tokenizer import Tokenizer
 from tokenloft_engine.text.tools import CUSTOM_PARAMETER, CallableTool, Schema, keywords
 
@@ -110,8 +109,8 @@ def _schema_of(tool: CallableTool) -> Schema:
     if tool.input_grammar:
         syntax, definition = tool.input_grammar
         expression = lark_to_regex(definition) if syntax == "lark" else definition
-        if error := LLMatcher.validate_grammar(LLMatcher.grammar_from_regex(expression)):
-            raise ValueError(f"its grammar is not supported: {error.strip().splitlines()[-1]}")
+        if problem := pattern_problem(expression):
+            raise ValueError(f"its grammar is not supported: {problem}")
         text = {"type": "string", "pattern": f"^(?:{expression})$"}
         return enforceable(
             _NO_ARGUMENTS | {"properties": {CUSTOM_PARAMETER: text}, "required": [CUSTOM_PARAMETER]}, True

@@ -4,13 +4,13 @@ A step changes the messages only if the template lacks the ability, and images k
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any
 
 from tokenloft_engine.text.arguments import to_json
 from tokenloft_engine.text.formats import HERMES, ToolFormat
-from tokenloft_engine.text.probing import Abilities, Message, as_parts
+from tokenloft_engine.text.messages import Message, as_parts, calls_of, join_text_parts, text_of
+from tokenloft_engine.text.probing import Abilities
 
 _TOOL_INSTRUCTIONS = """You can call these functions:
 {tools}
@@ -35,12 +35,6 @@ def reshape(
     return [_fit_fields(turn, can) for turn in turns], list(tools)
 
 
-def calls_of(message: Message) -> list[tuple[str, dict[str, Any]]]:
-    """Names and arguments. Arguments that are no object, such as those of a call that was cut short, are put in one."""
-    calls = [(call["function"]["name"], call["function"].get("arguments")) for call in message.get("tool_calls", ())]
-    return [(name, each if isinstance(each, dict) else {"arguments": each} if each else {}) for name, each in calls]
-
-
 def _move_images(messages: Sequence[Message]) -> list[Message]:
     """Templates show only a user's images. Any others follow their message, and its results, as the user's."""
     turns: list[Message] = []
@@ -51,7 +45,7 @@ def _move_images(messages: Sequence[Message]) -> list[Message]:
                 turns.append(turn)
                 continue
             images += [part for part in turn["content"] if part["type"] != "text"]
-            turns.append(turn | {"content": "\n".join(part["text"] for part in turn["content"] if "text" in part)})
+            turns.append(turn | {"content": text_of(turn)})
         turns += [{"role": "user", "content": images}] if images else []
     return turns
 
@@ -87,7 +81,8 @@ def _pair_results(messages: Sequence[Message], tool_format: ToolFormat) -> list[
             answered = {"tool_call_id": calls[place]["id"], "name": calls[place]["function"]["name"]}
             turns.append({"role": "tool", "content": answers[place], **answered})
         if orphans := others[len(unanswered) :]:
-            turns.append(_results_as_text(orphans))
+            # Qwen's templates do not count a message of nothing but results as the user's, and insist on one that is.
+            turns.append(_results_as_text(orphans, heading="Results of earlier tool calls:\n"))
     return turns
 
 
@@ -128,7 +123,8 @@ def _fit_calls(calling: Message, results: list[Message], can: Abilities, tool_fo
     rest = {key: value for key, value in calling.items() if key != "tool_calls"}
     has_stray_text = bool(calling["content"].strip()) and not can.text_with_calls
     if not can.arguments or (has_stray_text and not can.repeated_roles):
-        yield rest | {"content": "\n".join(filter(None, [calling["content"], tool_format.write(calls_of(calling))]))}
+        written = tool_format.write(calls_of(calling), after_text=bool(calling["content"]))
+        yield rest | {"content": "\n".join(filter(None, [calling["content"], written]))}
         if can.results and not can.arguments and (can.parallel_calls or len(results) == 1):
             yield from results
         elif results:
@@ -148,8 +144,9 @@ def _fit_calls(calling: Message, results: list[Message], can: Abilities, tool_fo
             yield pending.pop()
 
 
-def _results_as_text(results: Sequence[str]) -> Message:
-    return {"role": "user", "content": "\n".join(f"<tool_response>\n{text}\n</tool_response>" for text in results)}
+def _results_as_text(results: Sequence[str], heading: str = "") -> Message:
+    tagged = (f"<tool_response>\n{text}\n</tool_response>" for text in results)
+    return {"role": "user", "content": heading + "\n".join(tagged)}
 
 
 def _fit_tools(
@@ -227,15 +224,6 @@ def _merge_neighbours(turns: list[Message], calls: bool = True) -> list[Message]
         return index if turn["role"] == "tool" or ("tool_calls" in turn and not calls) else turn["role"]
 
     return [_merged([turn for _, turn in group]) for _, group in groupby(enumerate(turns), kind)]
-
-
-def join_text_parts(parts: Iterable[Message], gap: str) -> list[Message]:
-    """Templates put nothing between neighbouring parts, so their words would run together."""
-    joined: list[Message] = []
-    for is_text, group in groupby(parts, key=lambda part: part["type"] == "text"):
-        run = list(group)
-        joined += [{"type": "text", "text": gap.join(part["text"] for part in run)}] if is_text else run
-    return joined
 
 
 def _merged(turns: list[Message]) -> Message:

@@ -40,16 +40,21 @@ def enforceable(schema: Any, strict: bool) -> Schema:
     probes = count(1)
     schema = _mapped(schema, partial(_rewritten, probes=probes, strict=strict))
     if not _error(schema, lenient=not strict):
-        return styled(schema, lenient=not strict)
+        return _styled(schema, lenient=not strict)
     schema = _mapped(schema, partial(_with_usable_pattern, probes=probes, strict=strict))
     if not strict and _error(schema, lenient=True):
         schema = _mapped(schema, _structure)
     if error := _error(schema, lenient=not strict):
         raise ValueError(error.partition(". Enable")[0])
-    return styled(schema, lenient=not strict)
+    return _styled(schema, lenient=not strict)
 
 
-def styled(schema: Schema, lenient: bool = False) -> Schema:
+def pattern_problem(pattern: Any) -> str:
+    """Why a regular expression cannot be enforced, or "" if it can."""
+    return _error({"type": "string", "pattern": pattern}).rpartition("\n")[2].removeprefix("error: ")
+
+
+def _styled(schema: Schema, lenient: bool = False) -> Schema:
     """With our options for llguidance in place of any of the schema's own, which could loosen it."""
     return schema | {"x-guidance": _STYLE | {"lenient": lenient}}
 
@@ -160,7 +165,7 @@ def _structure(schema: Schema) -> Schema:
 
 
 def _is_usable(pattern: Any, probes: Iterator[int]) -> bool:
-    return next(probes) <= MAX_PROBES and not _error({"type": "string", "pattern": pattern})
+    return next(probes) <= MAX_PROBES and not pattern_problem(pattern)
 
 
 def _matches(pattern: str, name: str, probes: Iterator[int]) -> bool:
@@ -181,7 +186,7 @@ def _error(schema: Schema, lenient: bool = False) -> str:
 
 
 def _grammar(schema: Schema, lenient: bool = False) -> str:
-    return LLMatcher.grammar_from_json_schema(json.dumps(styled(schema, lenient)))
+    return LLMatcher.grammar_from_json_schema(json.dumps(_styled(schema, lenient)))
 
 
 @cache

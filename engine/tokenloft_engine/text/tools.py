@@ -75,6 +75,10 @@ def is_plain_string(schema: Schema) -> bool:
     return schema.get("type") == "string" and is_simple
 
 
+def may_be_raw_string(schema: Schema) -> bool:
+    return is_plain_string(schema) or not keywords(schema)
+
+
 def _parts(schema: Schema, root: Schema) -> list[Any] | None:
     used, kind = keywords(schema), schema.get("type")
     if used == {"$ref"} and (target := _resolve(schema["$ref"], root)) is not None:

@@ -9,9 +9,9 @@ from typing import Any
 from tokenloft_engine.errors import RequestError
 from tokenloft_engine.text.chat import ChatTemplate, Prompt
 from tokenloft_engine.text.control_tokens import PromptText
-from tokenloft_engine.text.probing import ASSISTANT, USER, USER2, Message, thinking_switches
+from tokenloft_engine.text.messages import Message, calls_of
+from tokenloft_engine.text.probing import ASSISTANT, USER, USER2, thinking_switches
 from tokenloft_engine.text.reply import ReplyParser
-from tokenloft_engine.text.reshaping import calls_of
 from tokenloft_engine.text.tools import CallableTool, CallRules
 
 

@@ -8,7 +8,7 @@ import msgspec
 from tokenloft_apps.inference.wire.parsing import invalid
 from tokenloft_apps.inference.wire.tools import Tools, tools_for_template
 from tokenloft_apps.registry.runtime import get_runtime
-from tokenloft_engine.text.reshaping import join_text_parts
+from tokenloft_engine.text.messages import join_text_parts
 from tokenloft_engine.text.tools import CUSTOM_PARAMETER
 
 if TYPE_CHECKING:
