@@ -41,6 +41,8 @@ def main(args: Sequence[str] | None = None) -> None:
         print(__version__)
         return
     os.environ.setdefault("DJANGO_SETTINGS_MODULE", "tokenloft.settings")
+    if not sys.stderr.isatty():  # progress bars would get into the log
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.captureWarnings(True)  # or they would break a log of JSON lines
     try:
         settings.INSTALLED_APPS  # noqa: B018 (loads them: Django would bury a mistake under a traceback)

@@ -1,1 +1,1 @@
-"""Running the service: the record of replicas and workers, the schedule, metrics and backups."""
+"""Running the service: probes, metrics, each replica's reports, the schedule and backups."""

@@ -2,7 +2,7 @@ from django.db import models
 
 
 class WorkerSighting(models.Model):
-    """One row: when a task last made the whole way from Celery's schedule through the broker to a worker."""
+    """One row: when a worker last received a task that Celery's schedule had sent through the broker."""
 
     seen_at = models.DateTimeField()
 

@@ -1,1 +1,1 @@
-"""The models that are served, and their prices."""
+"""The desired models and their prices, the live replicas, and this process's engines."""

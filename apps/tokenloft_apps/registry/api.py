@@ -119,7 +119,7 @@ class ModelObject(Schema):
     stands_in_for = texts(help_text="The fingerprints of `originals`.")
     originals = serializers.SerializerMethodField()
     trainable = serializers.BooleanField(allow_null=True)
-    prices = PricesObject(read_only=True)
+    prices = serializers.SerializerMethodField()
     enabled = serializers.BooleanField()
     from_flag = serializers.BooleanField(help_text="Served only by processes that are given its flag.")
     created_at = UnixTime()
@@ -128,6 +128,10 @@ class ModelObject(Schema):
     progress = serializers.FloatField(read_only=True, allow_null=True, help_text="Of the stage, from 0 to 1.")
     reason = serializers.CharField(read_only=True, allow_null=True, help_text="Why it failed.")
     warnings = texts(read_only=True, help_text="About the change that this reply answers.")
+
+    @extend_schema_field(PricesObject)
+    def get_prices(self, model: ServedModel) -> dict[str, Decimal]:
+        return services.prices_per_million(model)
 
     @extend_schema_field(OriginalObject(many=True))
     def get_originals(self, model: ServedModel) -> Any:
@@ -140,7 +144,6 @@ class ModelObject(Schema):
             **{column: getattr(instance, column) or None for column in ENGINE_COLUMNS},
             "aliases": instance.names[1:],
             "fingerprint": instance.facts and instance.facts["fingerprint"],
-            "prices": services.prices_per_million(instance),
             **services.served_status(instance),
         }
 

@@ -12,6 +12,7 @@ import time
 import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -76,6 +77,8 @@ def _load(source: str, config: EngineConfig, report: Report) -> Built:
     try:
         report("fetching", None)
         files = download(source, config, lambda done, total: report("downloading", done / max(total, 1)))
+        if not Path(source).expanduser().exists():  # by the commit, in case the branch moves during the wait
+            config = replace(config, revision=_commit_of(files) or config.revision)
         report("waiting for its turn", None)
         with _building:
             started = time.monotonic()
@@ -90,7 +93,7 @@ def _load(source: str, config: EngineConfig, report: Report) -> Built:
             logger.warning("%s has no chat template, so chat uses a plain one. Set --chat-template.", source)
         sizes = engine.max_model_len, engine.stats().kv_tokens
         logger.info("Loaded %s: %s back end, context %d, KV cache %d", source, engine.backend_name, *sizes)
-        return Built(engine, _facts(source, files, config, engine), time.monotonic() - started)
+        return Built(engine, _facts(source, config, engine), time.monotonic() - started)
     give_back()
     raise failure
 
@@ -108,11 +111,11 @@ def _build(source: str, config: EngineConfig, report: Report) -> "Engine":
     return engine
 
 
-def _facts(source: str, files: Path, config: EngineConfig, engine: "Engine") -> ModelFacts:
+def _facts(source: str, config: EngineConfig, engine: "Engine") -> ModelFacts:
     local = Path(source).expanduser()
     return ModelFacts(
         source=str(local.resolve()) if local.exists() else source,
-        revision=None if local.exists() else _commit_of(files),
+        revision=config.revision,
         fingerprint=engine.fingerprint,
         shapes=_described(engine.adapters.shapes),
         lora_targets=sorted(set(map(in_any_layer, engine.adapters.shapes))),

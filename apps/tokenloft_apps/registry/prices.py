@@ -20,7 +20,7 @@ class Prices(NamedTuple):
         return uncached_tokens * self.input + cached_tokens * self.cached_input + generated_tokens * self.output
 
     def highest_cost(self, prompt_tokens: int, generated_tokens: int) -> int:
-        """Before it is known how much of the prompt is cached."""
+        """The most that a request can cost, whatever part of its prompt turns out to be cached."""
         return prompt_tokens * max(self.input, self.cached_input) + generated_tokens * self.output
 
 

@@ -67,8 +67,7 @@ class Runtime:
     def __init__(self, options: Options | None = None) -> None:
         self.options = options or Options()
         self.flag_models: frozenset[str] = frozenset()  # the first name of each model that this run was given
-        self.models: Sequence[LoadedModel] = ()
-        self.loading: Sequence[tuple[str, ...]] = ()  # the names of each model that is on its way
+        self.models: Sequence[LoadedModel] = ()  # those in this process's memory; `catalog` has all
         self.statuses: Mapping[str, ModelStatus] = {}  # by first name
         self.catalog = Catalog()
         self.loader: Loader | None = None  # the supervisor, while it runs

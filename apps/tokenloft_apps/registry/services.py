@@ -11,8 +11,8 @@ from tokenloft_apps.registry import stand_ins, validation
 from tokenloft_apps.registry.models import ENGINE_COLUMNS, PRICE_COLUMNS, ServedModel
 from tokenloft_apps.registry.names import model_name_claimed, name_taken
 from tokenloft_apps.registry.prices import Prices, dollars_per_million, picodollars_per_token
-from tokenloft_apps.registry.runtime import DISABLED, ModelStatus, get_runtime
-from tokenloft_apps.registry.statuses import model_status
+from tokenloft_apps.registry.runtime import get_runtime
+from tokenloft_apps.registry.statuses import DISABLED, ModelStatus, model_status
 from tokenloft_apps.registry.supervisor import models_changed
 from tokenloft_apps.tenants import audit
 from tokenloft_apps.tenants.audit import Actor

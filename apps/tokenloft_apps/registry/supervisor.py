@@ -127,7 +127,6 @@ class Supervisor:
                 model.sampling_defaults = defaults.resolve(model.engine.generation_defaults) if defaults else {}
                 loaded.append(model)
         runtime.serve(loaded)
-        runtime.loading = [state.desired.names for state in states if state.loader and not state.serving]
         runtime.statuses = self._pool.statuses
         # A model that only a flag gives is known elsewhere for as long as a replica with that flag lives.
         rows = [row for row in self._rows if self._config.knows(row) or self._is_wanted_by_a_peer(row.name)]

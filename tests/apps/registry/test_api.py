@@ -25,6 +25,11 @@ def test_prices_are_exact_audited_and_outlive_the_run(manage):
     assert services.prices_of("org/model:1") == Prices(0, 1_000_000, 0)
 
 
+def test_the_highest_price_can_be_read_back(manage):
+    prices = dict.fromkeys(("input", "cached_input", "output", "training"), 1_000_000)
+    assert manage("POST", "models/alias", {"prices": prices}).json()["prices"] == prices
+
+
 def test_a_flag_keeps_the_settings_only_for_the_same_source(manage):
     settings = {"aliases": ["alias", "mine"], "dtype": "float32", "max_model_len": 64, "enabled": False}
     manage("POST", "models/alias", settings)

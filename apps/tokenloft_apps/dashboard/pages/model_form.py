@@ -108,6 +108,7 @@ class ModelForm(RowForm):
     )
     trainable = forms.NullBooleanField(
         label="Projects may fine-tune it",
+        required=False,
         widget=widgets.UnfoldAdminSelectWidget(
             choices=[("", "Only if this install is one machine"), (True, "Yes"), (False, "No")]
         ),
