@@ -79,7 +79,7 @@ class Delta:
     def sparse(cls, **given: object) -> "Delta":
         """Like the constructor, for each streamed token: a frozen class's own makes a call for each of its fields."""
         delta = object.__new__(cls)
-        delta.__dict__.update(given)  # the other fields are read from the class, which holds their defaults
+        object.__setattr__(delta, "__dict__", given)  # the class holds the other fields' defaults
         return delta
 
 

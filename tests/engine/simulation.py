@@ -55,7 +55,7 @@ class Simulation:
         self._loading = []
         chunks = self.scheduler.schedule()
         assert len(self.scheduler.running) <= self.scheduler.max_running
-        if self.checks:
+        if self.checks and chunks:
             self._check(chunks)
         for chunk in chunks:
             self._record(chunk)

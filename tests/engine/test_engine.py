@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import time
 from dataclasses import replace
 
 import pytest
@@ -101,6 +102,14 @@ def test_an_allowance_pauses_until_it_is_extended_or_capped(engine, llama):
     engine.cap("a")
     whole = merge(deltas + drain(engine))
     assert (whole.token_ids, whole.finish_reason) == (tiny.greedy(llama, tiny.prompt(9), 6), "length")
+    assert whole.stop_reason == "insufficient_quota"
+
+
+def test_deltas_say_when_their_request_left_the_queue(checkpoints):
+    engine, before = load(checkpoints("llama"), max_num_seqs=1), time.monotonic()
+    first, second = engine.generate(greedy_request(n, (9,), 3) for n in range(2))
+    assert before < first.scheduled_at < second.scheduled_at < time.monotonic()
+    assert first.stop_reason is None
 
 
 def test_a_cap_with_an_error_lets_the_allowance_be_used_first(engine):
@@ -126,6 +135,8 @@ def test_the_context_is_cut_to_the_cache_and_can_be_filled(checkpoints):
         ((-1,), {}, "prompt"),
         ((9,), {"logit_bias": {tiny.VOCABULARY: 1}}, "logit_bias"),
         ((9,), {"stop_token_ids": frozenset([-1])}, "stop_token_ids"),
+        ((9,), {"allowed_token_ids": frozenset([1 << 40])}, "allowed_token_ids"),
+        ((9,), {"bad_words": ((9, tiny.VOCABULARY),)}, "bad_words"),
         ((9,), {"temperature": float("nan")}, "temperature"),
         ((9,), {"stop": ("",)}, "stop"),
     ],

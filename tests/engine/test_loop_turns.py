@@ -1,5 +1,6 @@
 """How the loop shares its thread between engines when some have only background work."""
 
+import asyncio
 import gc
 import threading
 import weakref
@@ -37,3 +38,15 @@ async def test_an_idle_loop_lets_go_of_an_engine(loop, checkpoints):  # noqa: F8
     is_there = weakref.ref(engine)
     del engine
     eventually(lambda: gc.collect() is not None and not is_there(), 20)
+
+
+async def test_a_steps_tokens_are_handed_over_when_the_next_step_starts_its_model(loop, checkpoints, monkeypatch):  # noqa: F811
+    engine, events = load(checkpoints("llama"), speculative_tokens=0), []
+    record_steps(engine, "step", events)
+    event_loop, embed = asyncio.get_running_loop(), engine.model.embed
+    wake = event_loop.call_soon_threadsafe
+    monkeypatch.setattr(event_loop, "call_soon_threadsafe", lambda *call: events.append("tokens") or wake(*call))
+    monkeypatch.setattr(engine.model, "embed", lambda batch: events.append("model") or embed(batch))
+    await asyncio.sleep(0)  # the watchdog sends its first command
+    await outputs_of(loop.submit(engine, [greedy_request("a", (9,), 3)]))
+    assert " ".join(events) == "step model step tokens model step tokens model tokens"

@@ -1,5 +1,7 @@
+import cProfile
 import math
 import operator
+import pstats
 from collections import Counter
 
 import pytest
@@ -12,7 +14,11 @@ from tests import tiny
 from tests.engine.conftest import greedy_request
 from tokenloft_engine import Request, SamplingParams
 from tokenloft_engine.sampling import filters, penalties
+from tokenloft_engine.sampling.adjustments import Adjustments
+from tokenloft_engine.sampling.sampler import Sampler
 from tokenloft_engine.scheduling.sequence import Sequence
+from tokenloft_engine.text.stops import Scanner
+from tokenloft_kernels import Upload
 
 PROMPT = tiny.prompt(12)
 PROBABILITIES = torch.tensor([0.05, 0.4, 0.0, 0.25, 0.2, 0.06, 0.04])
@@ -187,3 +193,59 @@ def test_dry_is_applied(engine):
 
 def test_default_parameters_run_no_filter():
     assert filters.active_filters(SamplingParams(), chance=0.0) == []
+
+
+def test_allowed_tokens_are_the_only_ones_even_beside_a_grammar(engine, llama):
+    allowed = [20, 40, 300]
+    (output,) = engine.generate([greedy_request("a", PROMPT, 1, {"allowed_token_ids": frozenset(allowed)})])
+    assert output.token_ids == (allowed[tiny.logprobs_of(llama, PROMPT)[-1, allowed].argmax()],)
+    assert set(first_tokens(engine, 60, temperature=50, allowed_token_ids=frozenset(allowed))) == set(allowed)
+    params = {"allowed_token_ids": frozenset(engine.tokenizer.encode("7") + engine.tokenizer.encode("x"))}
+    (output,) = engine.generate(
+        [greedy_request("a", PROMPT, 3, params, grammar=engine.grammars.compile("regex", r"\d+"))]
+    )
+    assert output.text == "777"
+
+
+def test_bad_words_are_avoided_as_transformers_avoids_them(engine, llama):
+    bias, words = {50: 30, 60: 25, 70: 20, 80: 15}, [[50, 50], [50, 60, 50, 60], [70], [80, 50, 60]]
+    (output,) = engine.generate(
+        [greedy_request("a", PROMPT, 30, {"logit_bias": bias, "bad_words": tuple(map(tuple, words))})]
+    )
+    tokens, avoid = list(PROMPT), transformers.NoBadWordsLogitsProcessor(words)
+    for _ in range(30):
+        logits = tiny.logprobs_of(llama, tokens)[-1:]
+        logits[0, list(bias)] += torch.tensor(list(bias.values()))
+        tokens.append(int(avoid(torch.tensor([tokens]), logits).argmax()))
+    assert output.token_ids == tuple(tokens[len(PROMPT) :])
+    assert len(set(output.token_ids)) == 3
+
+
+def calls_for(work):
+    (profile := cProfile.Profile()).runcall(work)
+    return pstats.Stats(profile).total_calls
+
+
+def test_the_python_for_a_token_does_not_grow_with_its_history():
+    penalized = {"repetition_penalty": 1.2, "frequency_penalty": 0.1, "dry_multiplier": 0.8}
+    params = SamplingParams(**penalized, bad_words=((7, 7, 8),), logit_bias={9: 1})
+
+    def calls(length):
+        sequence = Sequence(Request("a", (7,) * length, params), 99_999)
+        for position in range(length):
+            sequence.append(position % 300)
+        rows = {0: (Sampler(sequence, frozenset()), ())}
+        Adjustments(rows, tiny.VOCABULARY, upload := Upload(torch.device("cpu")))
+        sequence.append(7)
+        return calls_for(lambda: Adjustments(rows, tiny.VOCABULARY, upload))
+
+    assert calls(20_000) == calls(400)
+
+
+def test_held_text_is_not_searched_again_for_each_stop_string():
+    def calls(held):
+        scanner = Scanner(["a" * 1000 + "!", "ab" + "c" * 999])
+        scanner.feed("a" * held)
+        return calls_for(lambda: scanner.feed("a"))
+
+    assert calls(900) == calls(5)

@@ -7,7 +7,16 @@ import torch
 
 from tests import tiny
 from tests.devices import DEVICE, ON_GPU
-from tests.engine import test_adapters, test_engine, test_models, test_sampling, test_speculation
+from tests.engine import (
+    test_adapters,
+    test_choices,
+    test_engine,
+    test_masks,
+    test_models,
+    test_sampling,
+    test_speculation,
+    test_windows,
+)
 from tests.engine.conftest import greedy_request, load, scores
 from tests.gpu import flash_stand_in
 from tests.gpu.conftest import triton_backend
@@ -19,6 +28,7 @@ from tokenloft_kernels.reference import ReferenceBackend
 
 pytestmark = [pytest.mark.usefixtures("gpu"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
+gate = test_masks.gate
 test_preemption = test_engine.test_preemption_changes_nothing
 test_prefixes = test_engine.test_prefixes_are_reused_only_within_a_tenant_and_salt
 test_shared_prompts = test_engine.test_choices_that_arrive_together_compute_their_prompt_once
@@ -29,6 +39,11 @@ test_allowances = test_engine.test_an_allowance_pauses_until_it_is_extended_or_c
 test_caps = test_engine.test_a_cap_with_an_error_lets_the_allowance_be_used_first
 test_a_full_context = test_engine.test_the_context_is_cut_to_the_cache_and_can_be_filled
 test_penalties = test_sampling.test_penalties_follow_their_definitions_and_leave_logprobs_alone
+test_copied_pages = test_choices.test_choices_diverge_correctly_wherever_their_prompt_ends_in_a_page
+test_prompt_logprobs = test_choices.test_prompt_logprobs_have_ranks_and_their_own_number_of_alternatives
+test_slow_grammars = test_masks.test_a_slow_grammar_holds_up_no_other_tenant_and_loses_nothing
+test_window_pages = test_windows.test_the_next_turn_goes_on_from_the_last_window
+test_bad_words = test_sampling.test_bad_words_are_avoided_as_transformers_avoids_them
 test_min_tokens = test_sampling.test_min_tokens_holds_off_every_stop_token
 test_guesses_and_limits = test_speculation.test_guesses_stop_at_an_allowance_and_at_a_stop_string
 test_guesses_in_the_cache = test_speculation.test_accepted_guesses_enter_the_prefix_cache

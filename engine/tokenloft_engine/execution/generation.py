@@ -61,7 +61,12 @@ class Generation:
                 return self._send(tokens, text + self._stops.flush(), logprobs, "stop")
         if generated >= sequence.max_tokens:
             return self._send(tokens, text + self._stops.flush(), logprobs, *self._ending_at_limit())
-        return self._send(tokens, text, logprobs)
+        if logprobs or self._owes_prompt:
+            return self._send(tokens, text, logprobs)
+        cached, scheduled = sequence.cached_tokens, sequence.scheduled_at
+        return Delta.sparse(
+            request_id=self.request.id, token_ids=tokens, text=text, cached_tokens=cached, scheduled_at=scheduled
+        )
 
     def finish(self, reason: FinishReason, error: str | None = None) -> Delta:
         """The last delta of a request that ends without a token."""

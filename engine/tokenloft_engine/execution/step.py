@@ -69,22 +69,27 @@ class Step:
         return alone
 
     def _add(self, chunk: Chunk, generation: Generation, awaited: Mapping[Sequence, int]) -> None:
-        inputs, rows, (sequence, start, end, draft) = self.inputs, self.rows, chunk
-        entry = StepEntry(chunk, generation, inputs.tokens, end == sequence.length + (sequence in awaited), len(rows))
+        """This runs for every token that is generated, so what few sequences need is kept out of its way."""
+        inputs, (sequence, start, end, draft) = self.inputs, chunk
+        first_row, slot, (state, next_state) = inputs.tokens, sequence.adapter_slot, sequence.state_slots
+        entry = StepEntry(chunk, generation, first_row, end == sequence.length + (sequence in awaited), len(self.rows))
         self.entries.append(entry)
-        tokens, slot = sequence.slice(start, end), sequence.adapter_slot
+        tokens = sequence.slice(start, end)
+        inputs.tokens += end - start
         if end > sequence.length:
-            inputs.carried.append((inputs.tokens + len(tokens), awaited[sequence]))
+            inputs.carried.append((inputs.tokens - 1, awaited[sequence]))
             tokens.append(0)
-        if draft:
-            tokens.extend(draft)
-            inputs.has_drafts = True
-        state, next_state = sequence.state_slots
+        if entry.is_last and sequence.max_tokens and not generation.request.embed:
+            self._add_row(entry, ())
+            for count, token in enumerate(draft, 1) if draft else ():
+                tokens.append(token)
+                inputs.tokens, inputs.has_drafts = inputs.tokens + 1, True
+                self._add_row(entry, draft[:count])
+
         span = Span(tokens, start, sequence.pages, slot, state, next_state, sequence.position_offset)
         if sequence.window_pages:
             span = span._replace(window_pages=sequence.window_pages, window_start=sequence.window_start)
         inputs.spans.append(span)
-        inputs.tokens += len(tokens)
         if slot:
             inputs.adapted = True
         if generation.request.images:
@@ -92,14 +97,15 @@ class Step:
         if start < sequence.prompt_end:
             self._add_prompt(entry)
 
-        if entry.is_last and sequence.max_tokens and not generation.request.embed:
-            sampler, entry.samples = generation.sampler, len(draft) + 1
-            for ahead in range(entry.samples):
-                rows.append((sampler, draft[:ahead]))
-                inputs.sampled_rows.append(inputs.tokens - entry.samples + ahead)
-                inputs.sampled_slots.append(slot)
-            if sampler.guide:
-                self.guided.append(entry)
+    def _add_row(self, entry: StepEntry, guessed: tuple[int, ...]) -> None:
+        """Samples after the last token that has been added."""
+        inputs, sampler = self.inputs, entry.generation.sampler
+        entry.samples += 1
+        self.rows.append((sampler, guessed))
+        inputs.sampled_rows.append(inputs.tokens - 1)
+        inputs.sampled_slots.append(sampler.sequence.adapter_slot)
+        if sampler.guide:
+            self.guided.append(entry)
 
     def _add_prompt(self, entry: StepEntry) -> None:
         inputs, (sequence, start, end, _), request = self.inputs, entry.chunk, entry.generation.request

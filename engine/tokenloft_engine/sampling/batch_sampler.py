@@ -101,7 +101,7 @@ class _RandomChoice:
 
 def _choose_best_on_host(logits: Tensor) -> Tensor:
     """One pass over the logits. NumPy takes a NaN for the maximum, so a row with one gets no token."""
-    values = logits.cpu().numpy()
+    values = logits.numpy()
     tokens = values.argmax(1).astype(np.int32)
     tokens[~np.isfinite(values[np.arange(len(tokens)), tokens])] = NO_TOKEN
-    return torch.from_numpy(tokens).to(logits.device)
+    return torch.from_numpy(tokens)

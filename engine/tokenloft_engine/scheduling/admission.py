@@ -127,8 +127,9 @@ class Admission:
             sequence.use_long_factors()
         if sequence.request.images and self._encoding_for(sequence.request.tenant) >= _ENCODING_AT_ONCE:
             return Refusal.NOT_NOW
-        if account.credit < 0 and not self._has_room_to_grow(sequence, account):
-            return Refusal.NOT_NOW
+        # Pre-emption loses all that a recurrent state has generated, so such a model is always careful.
+        if (account.credit < 0 or self.caches.states) and not self._has_room_to_grow(sequence, account):
+            return Refusal.NO_ROOM
         if (prefix := self.caches.find_prefix(sequence, self.pages_in_progress)) is None:
             return Refusal.NOT_NOW
 
@@ -144,7 +145,7 @@ class Admission:
         return sum(each.prepared is not None and each.request.tenant == tenant for each in self._loading)
 
     def _has_room_to_grow(self, sequence: Sequence, account: Account) -> bool:
-        """A tenant whose sequences have crowded each other out starts no more than are likely to fit as they grow."""
+        """Whether all are likely to fit as they grow. A tenant in debt starts a second sequence only then."""
         if all(each.paused for each in account.running):
             return True
         size, running = self.caches.page_size, self.accounts_of(sequence).running

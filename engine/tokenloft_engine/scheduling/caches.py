@@ -21,7 +21,7 @@ class Prefix(NamedTuple):
 
 
 class Caches:
-    """A sequence starts with pages for all of its tokens. In the window pool it has them only for its next chunk."""
+    """A sequence starts with as many pages as its prompt ever needs at once, so no prompt runs out of room midway."""
 
     def __init__(self, pool: PagePool, states: PagePool | None, windows: WindowPages | None, max_chunk: int) -> None:
         self.pool, self.page_size, self.windows, self._max_chunk = pool, pool.page_size, windows, max_chunk
@@ -150,4 +150,6 @@ class Caches:
             sequence.page_copy = None
 
     def _horizon(self, sequence: Sequence, computed: int) -> int:
-        return sequence.prompt.chunk_end(min(sequence.length, computed + self._max_chunk))
+        """How far its pages in the window pool reach."""
+        assert self.windows
+        return sequence.prompt.chunk_end(min(sequence.length, self.windows.reach(computed) + self._max_chunk))

@@ -15,7 +15,7 @@ LEAD = 64  # how far a counter may get ahead of a waiting tenant's before it has
 TIME_SLICE = 32  # tokens that a sequence generates before a lead alone can pre-empt it, so that turns make progress
 RECOMPUTE_SHARE = 0.25  # of a tenant's tokens, how many may be computed again because of pre-emption
 
-_TURN = attrgetter("turn")
+_TURN, _STANDING = attrgetter("turn"), attrgetter("standing")
 
 
 @dataclass(eq=False)
@@ -54,7 +54,8 @@ class Accounts:
         self._clock = 0.0  # the counter of the tenant that last left the queue
 
     def __iter__(self) -> Iterator[Account]:
-        return iter(sorted(self.by_tenant.values(), key=attrgetter("standing")))
+        accounts = self.by_tenant.values()
+        return iter(sorted(accounts, key=_STANDING) if len(accounts) > 1 else list(accounts))
 
     @property
     def running(self) -> list[Sequence]:
@@ -97,9 +98,18 @@ class Accounts:
             self._idle_counters.clear()
 
     def least_owed(self) -> Sequence:
-        """The running sequence to give up first when the cache is full."""
-        richest = [account for account in self if account.running][-1]
-        return next((sequence for sequence in self.running if sequence.paused), richest.running[-1])
+        """The running sequence to give up first when the cache is full.
+
+        It is the last of the tenant that is owed least, unless that is the tenant's only one and its credit does not
+        cover it. If no tenant can spare one, it is the sequence with the least to lose.
+        """
+        if paused := next((sequence for sequence in self.running if sequence.paused), None):
+            return paused
+        accounts = [account for account in reversed(list(self)) if account.running]
+        for account in accounts:
+            if len(account.running) > 1 or account.credit >= account.running[0].computed:
+                return account.running[-1]
+        return min((account.running[0] for account in accounts), key=attrgetter("computed"))
 
     def preemptible_for(self, claimant: Account) -> Iterator[Sequence]:
         """The running sequences that fairness would have make way for `claimant`, in the order in which they do."""

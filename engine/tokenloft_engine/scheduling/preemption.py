@@ -7,7 +7,7 @@ covers. The waiting sequence is not starved: the credit grows for as long as the
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 
 from tokenloft_engine.scheduling.caches import Caches
 from tokenloft_engine.scheduling.fairness import LEAD, RECOMPUTE_SHARE, Account, Accounts
@@ -17,11 +17,14 @@ from tokenloft_engine.scheduling.sequence import Sequence
 PATIENCE = 256  # steps for which a paused sequence is taken to be about to go on, since its next grant is on its way
 _QUEUE_SAMPLE = 16  # waiting sequences that are counted as about to follow the first into the cache
 _LEAST_GROWTH = 8  # pages
+_MOST_GROWTH = 4096  # tokens
 
 
 def likely_pages(sequence: Sequence, page_size: int) -> int:
     """The pages that it will hold before long. Most replies end well before a limit that is the whole context."""
-    growth = min(sequence.max_tokens - sequence.generated, max(sequence.length, _LEAST_GROWTH * page_size))
+    growth = min(
+        sequence.max_tokens - sequence.generated, max(sequence.length, _LEAST_GROWTH * page_size), _MOST_GROWTH
+    )
     return -(-(sequence.length + growth) // page_size)
 
 
@@ -37,14 +40,18 @@ class Claim:
         self._caches, self._shortfalls = caches, shortfalls
         self._spent: Counter[Account] = Counter()
 
-        pool, queue = caches.pool, islice(self._claimant.waiting, _QUEUE_SAMPLE)
-        wanted = {each.prompt: likely_pages(each, pool.page_size) for each in queue}
+        # What a victim frees may be filled before it returns, by the claimant and by the tenants that are owed more.
+        pool, richest = caches.pool, max((each.counter for each in accounts if each.running), default=0.0)
+        queues = (each.waiting for each in accounts if each is self._claimant or each.counter < richest)
+        followers = islice(chain([sequence], *queues), _QUEUE_SAMPLE)
+        wanted = {each.prompt: likely_pages(each, pool.page_size) for each in followers}
         self._to_evict = sum(wanted.values()) - shortfalls[0].already_held - pool.free
         self._cache_tokens = pool.pages * pool.page_size
         # A tenant that has nothing running need not wait for others' credit, if it asks for little.
         is_newcomer = not self._claimant.running and sequence.cached_tokens is None
         self._overdraft = max(step_tokens, self._cache_tokens // 4) if is_newcomer else 0
         self._overdrawn = 0.0
+        self._catching_up = 0.0  # how far the victims' counters advance while they earn the overdraft back
 
     @property
     def has_pages(self) -> bool:
@@ -64,6 +71,7 @@ class Claim:
                 return False
             self._spent[account] += loss
             self._overdrawn += uncovered
+            self._catching_up += uncovered / RECOMPUTE_SHARE / account.weight
         for shortfall, pages in held:
             shortfall.release(pages)
         self._to_evict -= freed[0]
@@ -81,7 +89,7 @@ class Claim:
 
     def settle(self) -> None:
         """An overdraft is charged as service, so a tenant cannot do it again until the others have caught up."""
-        self._claimant.surcharge(self._overdrawn / RECOMPUTE_SHARE)
+        self._claimant.counter += self._catching_up
 
     def _is_free(self, victim: Sequence) -> bool:
         """Whether it only ran on room that nobody else wanted, or has stopped making use of its room."""

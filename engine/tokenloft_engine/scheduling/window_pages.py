@@ -24,6 +24,10 @@ class WindowPages:
         """The first page that is visible from the page of `position`. After page 0, that is always a full page."""
         return max(0, position // self.pool.page_size - self._behind)
 
+    def reach(self, position: int) -> int:
+        """The last position that needs no more pages behind it than a whole window from `first_needed(position)`."""
+        return (self.first_needed(position) + self._behind + 1) * self.pool.page_size - 1
+
     def resumable(self, hashes: list[bytes]) -> list[bool]:
         """For each number of cached pages from 1 on, whether the window before their end is cached too."""
         run, answers = 0, []
