@@ -18,7 +18,7 @@ from tokenloft_kernels.backend import (
     Truncation,
 )
 from tokenloft_kernels.compat import Plan
-from tokenloft_kernels.formats import Int8Weight, Weight
+from tokenloft_kernels.formats import Factors, Fp8Weight, IntWeight, MixedWeight, Weight
 from tokenloft_kernels.metadata import AttentionMetadata, Span
 from tokenloft_kernels.selection import BACKENDS, choose_device, create_backend, usable_backends
 from tokenloft_kernels.transfer import Download, Ticket, Upload
@@ -33,12 +33,15 @@ __all__ = [
     "CaptureError",
     "Download",
     "Experts",
+    "Factors",
     "Forward",
-    "Int8Weight",
+    "Fp8Weight",
+    "IntWeight",
     "KVCache",
     "Lora",
     "LoraSlots",
     "Matrix",
+    "MixedWeight",
     "NormSpec",
     "Plan",
     "Rotary",

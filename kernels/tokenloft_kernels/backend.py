@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tokenloft_kernels.formats import Weight
 from tokenloft_kernels.metadata import AttentionMetadata
+from tokenloft_kernels.quantize import quantized
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -51,6 +52,28 @@ class Experts(Matrix):
     """One linear layer of each of `count` experts. `outputs` and `inputs` are those of one."""
 
     count: int
+
+
+@dataclass(frozen=True)
+class MixedMatrix(Matrix):
+    """A packed MixedWeight. Each part has its own bias."""
+
+    parts: tuple[Matrix, ...]
+
+    @classmethod
+    def of(cls, parts: Sequence[Matrix]) -> "MixedMatrix":
+        return cls(parts[0].weight, None, sum(part.outputs for part in parts), parts[0].inputs, tuple(parts))
+
+    def targets(self, out: Tensor) -> list[tuple[Matrix, Tensor]]:
+        """Each part with its columns of a product."""
+        return list(zip(self.parts, out.split([part.outputs for part in self.parts], dim=1), strict=True))
+
+    def lookup(self, backend: "Backend", ids: Tensor) -> Tensor:
+        rows = torch.empty(len(ids), self.inputs, dtype=backend.dtype, device=backend.device)
+        for part in self.parts:
+            is_own = (ids >= 0) & (ids < part.outputs)
+            rows[is_own], ids = backend.lookup(part, ids[is_own], int(is_own.sum())), ids - part.outputs
+        return rows
 
 
 class Routing(NamedTuple):
@@ -131,6 +154,7 @@ class Backend(ABC):
     page_size: int
     needs_check: ClassVar[bool] = False  # whether to compare its kernels with the reference before it serves
     queues_work = False  # a call returns before its result exists, so the host can get on with the next step
+    quantization: str | None = None  # what `pack` rounds float weights to: one of `quantize.QUANTIZATIONS`
     graphs = False  # `capture` records graphs; may be turned off before it is called
 
     @abstractmethod
@@ -204,6 +228,10 @@ class Backend(ABC):
     def pack_exactly(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         """Like `pack`, but never rounded to fewer bits than it comes in."""
         return self.pack(weight, bias)
+
+    def pack_vocabulary(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        """Like `pack`, for token embeddings or a head, which are rounded less than other matrices."""
+        return self.pack(quantized(weight, self.quantization, is_vocabulary=True), bias)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor

@@ -1,59 +1,149 @@
-"""The forms in which a weight matrix reaches `Backend.pack`. Each matrix has its own, so one model may mix them."""
+"""The forms in which a weight matrix reaches `Backend.pack`. Each matrix has its own, so one model may mix them.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+Every quantized file format maps onto IntWeight or Fp8Weight without changing a value. These forms live on the host,
+only while a matrix is loaded, so they spend a whole byte on each weight. A back end packs them to their real size.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-INT8_GROUP = 64
-_ROWS_AT_ONCE = 1024  # rounded at a time, so that no float32 copy of a whole matrix exists
+INT_BITS = (4, 5, 6, 8)
+SMALLEST_GROUP = 16
 
 
 @dataclass(frozen=True)
-class Int8Weight:
-    """Integers with a scale for each output and each INT8_GROUP inputs. The last group is padded with zeros."""
+class Factors:
+    """A number for each output and each group of inputs: `coarse`, times `fine` if there is one."""
 
-    values: Tensor  # [outputs, groups * INT8_GROUP] int8
-    scales: Tensor  # [outputs, groups] float32
-    inputs: int
+    coarse: Tensor  # [outputs, blocks], in float16, bfloat16 or float32
+    fine: Tensor | None = None  # [outputs, groups] int8
+    block: int = 1  # the groups that share a coarse factor: a power of two
 
-    @classmethod
-    def round(cls, weight: Tensor) -> "Int8Weight":
-        outputs, inputs = weight.shape
-        groups = -(-inputs // INT8_GROUP)
-        values, scales = torch.empty(outputs, groups, INT8_GROUP, dtype=torch.int8), torch.empty(outputs, groups, 1)
-        for rows, target, scale in zip(*(each.split(_ROWS_AT_ONCE) for each in (weight, values, scales)), strict=True):
-            grouped = torch.nn.functional.pad(rows.float(), (0, -inputs % INT8_GROUP)).reshape(target.shape)
-            scale[:] = (grouped.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
-            target[:] = (grouped / scale).round()
-        return cls(values.flatten(1), scales[..., 0], inputs)
+    def to_floats(self) -> Tensor:
+        """[outputs, groups] float32."""
+        if self.fine is None:
+            return self.coarse.float()
+        return self.coarse.float().repeat_interleave(self.block, dim=1)[:, : self.fine.shape[1]] * self.fine
+
+
+class _Quantized:
+    codes: Tensor
+    group: int
+
+    def __post_init__(self) -> None:
+        if self.group < self.shape[1] and (self.group < SMALLEST_GROUP or self.group.bit_count() != 1):
+            raise ValueError(f"A group must be a whole row, or a power of two from {SMALLEST_GROUP}: not {self.group}.")
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.values), self.inputs
+    def shape(self) -> torch.Size:
+        return self.codes.shape
 
-    def __getitem__(self, outputs: Tensor | slice) -> "Int8Weight":
-        return Int8Weight(self.values[outputs], self.scales[outputs], self.inputs)
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, outputs: Tensor | slice) -> Any:
+        return _by_output(lambda parts: parts[0][outputs], [self])
+
+    def _for_each_input(self, factors: Factors) -> Tensor:
+        return factors.to_floats().repeat_interleave(self.group, dim=1)[:, : self.shape[1]]
 
 
-Weight: TypeAlias = Tensor | Int8Weight  # [outputs, inputs], on the host
+@dataclass(frozen=True)
+class IntWeight(_Quantized):
+    """A weight is `scale * (code - zero) + offset`, with a scale and an offset for each group of a row's inputs."""
+
+    codes: Tensor  # [outputs, inputs] uint8, each below 2**bits
+    bits: int  # one of INT_BITS
+    group: int  # the last one of a row may be shorter
+    scales: Factors
+    offsets: Factors | None = None
+    levels: tuple[int, ...] | None = None  # for 4 bits: the 16 int8 values that take the place of `code - zero`
+    input_order: Tensor | None = None  # [inputs] int32: the input that each column of `codes` multiplies
+
+    @property
+    def zero(self) -> int:
+        return 0 if self.offsets else 1 << self.bits - 1
+
+    def to_floats(self) -> Tensor:
+        steps = torch.tensor(self.levels)[self.codes.int()] if self.levels else self.codes.float() - self.zero
+        values = steps * self._for_each_input(self.scales)
+        if self.offsets:
+            values += self._for_each_input(self.offsets)
+        return values if self.input_order is None else values[:, self.input_order.argsort()]
+
+
+@dataclass(frozen=True)
+class Fp8Weight(_Quantized):
+    """A weight is `scale * code`, where the code is read as a float8_e4m3fn."""
+
+    codes: Tensor  # [outputs, inputs] uint8
+    group: int
+    scales: Factors
+
+    def to_floats(self) -> Tensor:
+        return self.codes.view(torch.float8_e4m3fn).float() * self._for_each_input(self.scales)
+
+
+@dataclass(frozen=True)
+class MixedWeight:
+    """Matrices in different forms that read one input and write side by side, such as a 4-bit q and a 6-bit v."""
+
+    parts: tuple[Tensor | IntWeight | Fp8Weight, ...]
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((len(self), self.parts[0].shape[1]))
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    def __getitem__(self, outputs: Tensor | slice) -> "Weight":
+        return self if isinstance(outputs, slice) and outputs == slice(None) else self.to_floats()[outputs]
+
+    def to_floats(self) -> Tensor:
+        return torch.cat([to_floats(part) for part in self.parts])
+
+
+Weight: TypeAlias = Tensor | IntWeight | Fp8Weight | MixedWeight  # [outputs, inputs], on the host
 
 
 def to_floats(weight: Weight) -> Tensor:
-    """The numbers that a weight stands for. A back end with no kernel for its format multiplies by these."""
-    if isinstance(weight, Tensor):
-        return weight
-    return (weight.values * weight.scales.repeat_interleave(INT8_GROUP, dim=1))[:, : weight.inputs]
+    """The numbers that a weight stands for. A back end with no kernel for its form multiplies by these."""
+    return weight if isinstance(weight, Tensor) else weight.to_floats()
 
 
 def concatenate(weights: Sequence[Weight]) -> Weight:
-    """One matrix with the outputs of all. Where their formats differ it holds floats, which lose nothing."""
-    if len(weights) == 1:
-        return weights[0]
-    rounded = [weight for weight in weights if isinstance(weight, Int8Weight)]
-    if len(rounded) < len(weights):
-        return torch.cat([to_floats(weight) for weight in weights])
-    values, scales = torch.cat([each.values for each in rounded]), torch.cat([each.scales for each in rounded])
-    return Int8Weight(values, scales, rounded[0].inputs)
+    """One matrix with the outputs of all. Neighbours in the same form become one part."""
+    runs: list[list[Any]] = []
+    for weight in weights:
+        for part in weight.parts if isinstance(weight, MixedWeight) else [weight]:
+            if runs and _form(runs[-1][0]) == _form(part):
+                runs[-1].append(part)
+            else:
+                runs.append([part])
+    parts = tuple(run[0] if len(run) == 1 else _by_output(torch.cat, run) for run in runs)
+    return parts[0] if len(parts) == 1 else MixedWeight(parts)
+
+
+def _form(value: Any) -> object:
+    """Equal for matrices that differ only in their outputs."""
+    if not isinstance(value, _Quantized | Factors):
+        return Tensor
+    form = {}
+    for name, each in vars(value).items():
+        if isinstance(each, Tensor):
+            each = each.numpy().tobytes() if name == "input_order" else (each.dtype, each.shape[1])
+        form[name] = _form(each) if isinstance(each, Factors) else each
+    return form
+
+
+def _by_output(combine: Callable[[list[Tensor]], Tensor], values: Sequence[Any]) -> Any:
+    """Applies `combine` to each tensor of these matrices that has a row for each output."""
+    if isinstance(first := values[0], Tensor):
+        return combine(list(values))
+    names = [name for name, each in vars(first).items() if isinstance(each, Tensor | Factors) and name != "input_order"]
+    return replace(first, **{name: _by_output(combine, [getattr(each, name) for each in values]) for name in names})

@@ -29,6 +29,7 @@ from tokenloft_kernels.backend import (
 )
 from tokenloft_kernels.formats import Weight, to_floats
 from tokenloft_kernels.metadata import AttentionMetadata
+from tokenloft_kernels.quantize import quantized
 from tokenloft_kernels.transfer import is_remote
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -67,6 +68,9 @@ class ReferenceBackend(Backend):
         self.queues_work = is_remote(device)
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        return self.pack_exactly(quantized(weight, self.quantization), bias)
+
+    def pack_exactly(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
         return Matrix(to_floats(weight).to(self.device, self.dtype, copy=True), bias, *weight.shape)
 
@@ -145,7 +149,7 @@ class ReferenceBackend(Backend):
         return torch.cat(outputs)
 
     def pack_experts(self, weights: Iterable[Weight], biases: Tensor | None = None) -> Experts:
-        stacked = torch.stack([to_floats(weight).to(self.device, self.dtype) for weight in weights])
+        stacked = torch.stack([self.pack(weight).weight for weight in weights])
         biases = None if biases is None else biases.to(self.device, self.dtype, copy=True).contiguous()
         return Experts(stacked, biases, stacked.shape[1], stacked.shape[2], len(stacked))
 

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import torch
 
 from tokenloft_kernels.backend import Backend, BackendError
+from tokenloft_kernels.quantize import QUANTIZATIONS
 
 logger = logging.getLogger(__name__)
 BACKENDS = ("auto", "cpu", "reference", "triton", "flash")
@@ -30,16 +31,20 @@ def usable_backends(
     dtype = _DTYPE_ALIASES.get(dtype, dtype)
     if dtype != "auto" and dtype not in _DTYPES:
         raise BackendError(f"Unknown dtype {dtype!r}: choose from auto, {', '.join(_DTYPES)}.")
+    if quantization and quantization not in QUANTIZATIONS:
+        raise BackendError(f"Unknown quantization {quantization!r}: choose from {', '.join(QUANTIZATIONS)}.")
     place = choose_device(device, name)
-    if quantization:
-        return [_quantized(quantization, name, place, _DTYPES.get(dtype))]
     if name == "auto" and place.type == "cuda":
-        return _backends_for_a_gpu(place, _DTYPES.get(dtype))
-    name = "cpu" if name == "auto" else name
-    try:
-        return [_create(name, place, _DTYPES.get(dtype))]
-    except BackendError as error:
-        raise BackendError(f"The {name} back end cannot be used: {error}.") from None
+        backends = _backends_for_a_gpu(place, _DTYPES.get(dtype))
+    else:
+        name = "cpu" if name == "auto" else name
+        try:
+            backends = [_create(name, place, _DTYPES.get(dtype))]
+        except BackendError as error:
+            raise BackendError(f"The {name} back end cannot be used: {error}.") from None
+    for backend in backends:
+        backend.quantization = quantization
+    return backends
 
 
 def choose_device(device: str, backend: str) -> torch.device:
@@ -65,16 +70,6 @@ def _backends_for_a_gpu(device: torch.device, dtype: torch.dtype | None) -> list
             if not backends:
                 logger.warning("The %s back end cannot be used: %s. FALLING BACK to the next.", name, error)
     return backends
-
-
-def _quantized(quantization: str, name: str, device: torch.device, dtype: torch.dtype | None) -> Backend:
-    if quantization != "int8":
-        raise BackendError(f"Unknown quantization {quantization!r}: choose int8.")
-    if name not in ("auto", "cpu") or device.type != "cpu":
-        raise BackendError("Only the cpu back end, on --device cpu, takes --quantization int8.")
-    from tokenloft_kernels.cpu.backend import CpuBackend
-
-    return CpuBackend(dtype, quantize=True)
 
 
 def _create(name: str, device: torch.device, dtype: torch.dtype | None) -> Backend:

@@ -31,13 +31,14 @@ sugar. The same openings let water escape, so on a hot, dry afternoon many plant
 """
 
 
-def test_perplexity_stays_within_one_percent():
-    engine = load(tiny.SMOL, dtype="auto", quantization="int8")
+@pytest.mark.parametrize(("quantization", "tolerance"), [(None, 0.005), ("int8", 0.01), ("int4", 0.3)])
+def test_perplexity_stays_close_to_float32s(quantization, tolerance):
+    engine = load(tiny.SMOL, dtype="auto", quantization=quantization)
     tokens = tuple(engine.tokenizer.encode(TEXT, False))
     (output,) = engine.generate([scoring_request("a", tokens)])
     exact = tiny.scores_of(tiny.reference(tiny.SMOL), tokens)
-    assert scores(output) != pytest.approx(exact, abs=1e-2)  # or nothing was quantized
-    assert math.exp(-fmean(scores(output))) == pytest.approx(math.exp(-fmean(exact)), rel=0.01)
+    assert scores(output) != pytest.approx(exact, abs=1e-2 if quantization else 1e-4)  # or nothing was rounded
+    assert math.exp(-fmean(scores(output))) == pytest.approx(math.exp(-fmean(exact)), rel=tolerance)
 
 
 def test_an_adapter_applies_on_8_bit_weights(checkpoints, tmp_path, llama):

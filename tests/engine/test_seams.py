@@ -6,7 +6,6 @@ import threading
 from dataclasses import replace
 
 import pytest
-import torch
 
 from tests import tiny
 from tests.engine.conftest import greedy_request, load, scores, scoring_request
@@ -18,8 +17,9 @@ from tokenloft_engine.models.capture import capturable
 from tokenloft_engine.models.llama import LlamaForCausalLM
 from tokenloft_engine.models.mlp import MLP
 from tokenloft_engine.models.transformer import is_capturable
-from tokenloft_kernels import CaptureError, Int8Weight
+from tokenloft_kernels import CaptureError
 from tokenloft_kernels.formats import to_floats
+from tokenloft_kernels.quantize import quantized
 
 
 class Halved(MLP):
@@ -67,17 +67,17 @@ def test_matrices_of_one_model_may_differ_in_format(checkpoints, monkeypatch, ba
 
     def matrix(checkpoint, module, *shape):
         weight = stored(checkpoint, module, *shape)
-        return Int8Weight.round(weight) if module.endswith(rounded) else weight
+        return quantized(weight, "int8") if module.endswith(rounded) else weight
 
     monkeypatch.setattr(Checkpoint, "matrix", matrix)
     expected = tiny.reference(checkpoints("llama"))
     for name, module in expected.named_modules():
         if name.endswith(rounded):
-            module.weight.data = to_floats(Int8Weight.round(module.weight.data))
+            module.weight.data = to_floats(quantized(module.weight.data, "int8"))
     engine = load(checkpoints("llama"), attention_backend=backend)
     (output,) = engine.generate([scoring_request("a", tiny.prompt(20))])
     assert scores(output) == pytest.approx(tiny.scores_of(expected, tiny.prompt(20)), abs=1e-3)
-    assert (engine.model.layers[0].mlp.up.matrix.weight.dtype == torch.float32) == (backend == "reference")
+    assert (engine.model.layers[0].mlp.up.matrix.weight.nbytes >= 140 * 48 * 4) == (backend == "reference")
 
 
 def test_a_step_needs_nothing_but_inputs_that_survive_pickling(engine, llama, monkeypatch):

@@ -3,7 +3,9 @@ import random
 import pytest
 import torch
 
-from tokenloft_kernels import AttentionMetadata, AttentionSpec, Span, create_backend
+from tokenloft_kernels import AttentionMetadata, AttentionSpec, Span
+from tokenloft_kernels.cpu.backend import CpuBackend
+from tokenloft_kernels.cpu.matrices import Products
 
 
 def attention_in_float64(qkv, spec):
@@ -59,10 +61,15 @@ def test_paged_attention(backend, spec, chunk):
         torch.testing.assert_close(out.double(), attention_in_float64(qkv, spec), atol=2e-5, rtol=2e-5)
 
 
-def test_cpu_half_cache_is_close_saturates_and_ignores_chunking():
-    backend, spec = create_backend("cpu"), AttentionSpec(6, 2, 64, 0.125)
-    (qkv,) = random_sequences(spec, [300])
-    (whole,), (stepped,) = (attend_in_steps(backend, spec, [qkv], chunk) for chunk in (300, 7))
-    assert torch.equal(whole, stepped)
-    torch.testing.assert_close(whole.double(), attention_in_float64(qkv, spec), atol=5e-3, rtol=0)
-    assert attend_in_steps(backend, spec, [qkv * 1e5], 300)[0].isfinite().all()
+@pytest.mark.parametrize(("products", "tolerance"), [(Products.FLOAT32, 5e-3), (Products.BFLOAT16, 3e-2)])
+@pytest.mark.parametrize("spec", [AttentionSpec(6, 2, 64, 0.125), AttentionSpec(2, 1, 21, 0.2, window=301)])
+def test_cpu_16_bit_caches_are_close_stay_finite_and_ignore_chunking(products, tolerance, spec):
+    torch.manual_seed(0)
+    backend = CpuBackend(threads=2, products=products)
+    backend.pack(torch.ones(1, 1).bfloat16())  # attention rounds as the model's matrices do
+    (qkv,) = random_sequences(spec, [601])
+    (whole,), (chunked,), (decoded,) = (attend_in_steps(backend, spec, [qkv], chunk) for chunk in (601, 7, 1))
+    assert torch.equal(whole, chunked)
+    assert torch.equal(whole, decoded)  # where threads share each token's keys
+    assert tolerance / 30 < (whole - attention_in_float64(qkv, spec)).abs().max() < tolerance
+    assert attend_in_steps(backend, spec, [qkv * 1e5], 601)[0].isfinite().all()

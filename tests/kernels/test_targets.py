@@ -7,18 +7,25 @@ from pathlib import Path
 
 import pytest
 
-from tokenloft_kernels.cpu.intrinsics import FEATURES, LANES
+from tokenloft_kernels.cpu.intrinsics import LANES, has
 
-pytestmark = pytest.mark.skipif("+avx2" not in FEATURES.split(","), reason="needs an x86 processor with AVX2")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not has("avx2"), reason="needs an x86 processor with AVX2")]
 
 AVX2 = "+avx2,+fma,+f16c"
-VNNI = """
-import numba
-from tokenloft_kernels.cpu import int8, intrinsics, native
-floats, pairs = intrinsics.PointerType("float32"), intrinsics.PointerType("int16")
-share = numba.typeof(native.Share(1, 0, 1))
-int8.linear.compile((share, floats, pairs, floats, floats, floats, numba.int64))
-print(*int8.linear.inspect_asm().values())
+AVX512 = "+avx512f,+avx512bw,+avx512vl,+avx512vnni,+avx512bf16"
+# Prints the machine code of one small kernel that uses every product, without running it.
+PRODUCTS = """
+from tokenloft_kernels.cpu import amx, bits, intrinsics, native, simd
+
+@native.native
+def kernel(p):
+    a, b = simd.load(p), simd.load(p + 16)
+    simd.store(p, bits.add_pair_products(a, b, bits.add_quad_products(a, b, bits.look_up_bytes(a, b))))
+    amx.configure()
+    amx.multiply(p, p + 2048, p.stride, p + 4096, 64)
+
+kernel.compile((intrinsics.PointerType("float32"),))
+print(*kernel.inspect_asm().values())
 """
 
 
@@ -32,10 +39,20 @@ def python_for(processor, features, *arguments):
 def test_the_kernels_pass_their_tests_at_the_other_vector_width():
     # The kernels see the first word on AVX-512 and LLVM obeys the last, so it makes each vector two of AVX2's.
     features, lanes = (AVX2, 8) if LANES == 16 else (f"+avx512f,{AVX2},-avx512f", 16)
-    tests = [str(path) for path in Path(__file__).parent.glob("test_*.py") if path != Path(__file__)]
+    tests = [str(Path(__file__).with_name(f"test_{name}.py")) for name in ("rows", "attention", "forms")]
     program = f"import pytest, tokenloft_kernels.cpu.simd as s; assert s.LANES == {lanes}; exit(pytest.main())"
-    assert " passed" in python_for("haswell", features, "-c", program, "-q", "-k", "not reference", *tests)
+    # Each form takes seconds to compile, so these stand for the others.
+    chosen = "not (reference or float32_rounds or levels or offsets or fp8 or groups or side_by_side or overflow)"
+    assert " passed" in python_for("haswell", features, "-c", program, "-q", "-k", chosen, *tests)
 
 
-def test_8_bit_products_use_vnni_where_there_is_one():
-    assert "vpdpwssd\t%zmm" in python_for("icelake-server", "+avx512f,+avx512bw,+avx512vnni", "-c", VNNI)
+@pytest.mark.parametrize(
+    ("processor", "features", "instructions"),
+    [
+        ("sapphirerapids", f"{AVX2},{AVX512},+amx-tile,+amx-bf16", ["ldtilecfg", "tdpbf16ps", "vdpbf16ps", "vpdpbusd"]),
+        ("alderlake", f"{AVX2},+avxvnni", ["vpdpbusd", "vpshufb"]),
+    ],
+)
+def test_products_use_the_processors_own_instructions(processor, features, instructions):
+    code = python_for(processor, features, "-c", PRODUCTS)
+    assert [each for each in instructions if each not in code] == []

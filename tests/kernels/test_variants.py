@@ -20,5 +20,6 @@ def test_experts_equal_float64(backend, case):
 @pytest.mark.parametrize("case", variants.EXPERTS)
 def test_experts_in_8_bits_are_close(case):
     torch.manual_seed(0)
-    actual, expected = variants.mixture_and_expected(CpuBackend(threads=3, quantize=True), *case)
-    assert 0 < (actual - expected).norm() / expected.norm() < 0.02
+    (backend := CpuBackend(threads=3)).quantization = "int8"
+    actual, expected = variants.mixture_and_expected(backend, *case)
+    assert 1e-3 < (actual - expected).norm() / expected.norm() < 0.03

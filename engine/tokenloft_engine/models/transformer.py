@@ -52,7 +52,7 @@ class Transformer(Layer):
 
         tokens = table(names.tokens, shape.vocab_size, width)
         self.tokens = TokenEmbedding(
-            backend, f"{names.root}.{names.tokens}", backend.pack(tokens), shape.embedding_scale
+            backend, f"{names.root}.{names.tokens}", backend.pack_vocabulary(tokens), shape.embedding_scale
         )
         self.head = self._load_head(checkpoint, names.head, tokens) if generates and names.head else None
         del tokens
@@ -62,7 +62,7 @@ class Transformer(Layer):
             positions = table(names.positions, shape.position_offset + shape.learned_positions)[shape.position_offset :]
             if shape.token_types:  # every token is of the first type
                 positions = positions.float() + table(names.token_types, shape.token_types)[0]
-            self.positions = backend.pack(positions)
+            self.positions = backend.pack_exactly(positions)
         self.project_in = projection(names.project_in, width, hidden)
         self.embedding_norm = norm(names.embedding_norm)
         self.layers = nn.ModuleList(
@@ -151,12 +151,13 @@ class Transformer(Layer):
         shape, weight, outputs = self.shape, f"{name}.weight", {name: self.shape.vocab_size}
         # As in transformers, a stored head that differs from the embeddings wins over the config.
         differs = weight in checkpoint and not torch.equal(checkpoint.peek(weight, *tokens.shape), tokens)
-        if shape.tied_embeddings and not differs:
+        bias = checkpoint.take(f"{name}.bias", shape.vocab_size) if shape.head_bias else None
+        if is_tied := shape.tied_embeddings and not differs:
             checkpoint.drop(weight)
-            bias = checkpoint.take(f"{name}.bias", shape.vocab_size) if shape.head_bias else None
-            matrix = self.tokens.table if bias is None else self.backend.pack(tokens, bias)
-            return Head(name, Linear(self.backend, matrix, outputs))
-        return Head(name, Linear.load(checkpoint, self.backend, tokens.shape[1], outputs, bias=shape.head_bias))
+            if bias is None:
+                return Head(name, Linear(self.backend, self.tokens.table, outputs))
+        stored = tokens if is_tied else checkpoint.matrix(name, *tokens.shape)
+        return Head(name, Linear(self.backend, self.backend.pack_vocabulary(stored, bias), outputs))
 
 
 def is_capturable(model: Transformer) -> bool:

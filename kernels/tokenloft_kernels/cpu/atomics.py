@@ -13,18 +13,17 @@ def atomic_read(call: Call) -> Any:
     return call.ir.load_atomic(call.address(), "acquire", 8)
 
 
-@emits(types.void)
-def atomic_increment(call: Call) -> None:
-    call.ir.atomic_rmw("add", call.address(), I64(1), "acq_rel")
+@emits(types.int64)
+def atomic_add(call: Call) -> Any:
+    """Returns what was there before."""
+    return call.ir.atomic_rmw("add", call.address(), call.scalar(1), "acq_rel")
 
 
 @emits(types.boolean)
-def atomic_advance(call: Call) -> Any:
-    """atomic_advance(pointer, n) turns n into n + 1, and tells whether this thread was the one that did."""
-    seen = call.scalar(1)
-    return call.ir.extract_value(
-        call.ir.cmpxchg(call.address(), seen, call.ir.add(seen, I64(1)), "acq_rel", "acquire"), 1
-    )
+def atomic_replace(call: Call) -> Any:
+    """atomic_replace(pointer, old, new) writes `new` if `old` is still there, and tells whether it was."""
+    exchange = call.ir.cmpxchg(call.address(), call.scalar(1), call.scalar(2), "acq_rel", "acquire")
+    return call.ir.extract_value(exchange, 1)
 
 
 @emits(types.void)

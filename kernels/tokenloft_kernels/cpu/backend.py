@@ -18,117 +18,115 @@ from tokenloft_kernels.backend import (
     KVCache,
     LoraSlots,
     Matrix,
+    MixedMatrix,
     NormSpec,
     Rotary,
     Routing,
     Truncation,
 )
-from tokenloft_kernels.cpu import attention, elementwise, experts, int8, lora, matmul, sampling
+from tokenloft_kernels.cpu import attention, elementwise, experts, kv_cache, lora, sampling
 from tokenloft_kernels.cpu.cores import usable_cores
+from tokenloft_kernels.cpu.matrices import Packer, PanelExperts, PanelMatrix, Products
 from tokenloft_kernels.cpu.memory import HugePages, activations
-from tokenloft_kernels.cpu.program import Argument, Program, call_briefly
+from tokenloft_kernels.cpu.program import Argument, Program, call_briefly, pack
 from tokenloft_kernels.cpu.recording import Recording
-from tokenloft_kernels.formats import Int8Weight, Weight
+from tokenloft_kernels.formats import Weight
 from tokenloft_kernels.metadata import AttentionMetadata
+from tokenloft_kernels.quantize import quantized
 
 _SPREAD, _EACH_ROW, _FEW_ROWS, _ONE_THREAD = 0, 1, 8, 1 << 40  # rows worth a thread's while: see Program.append
 _NO_WINDOW = 1 << 40
+_SHARED_CHUNKS = 128  # of attention, at the least; a sequence that finds no room among them is not split
 _BASE_SLOT = torch.zeros(1, dtype=torch.int32).expand(2)  # stride 0: every row reads the same 0
 
 
 class CpuBackend(Backend):
-    """Computes in float32 whatever the dtype, which only says how weights and the KV cache are stored.
+    """Activations are float32 between kernels, and every sum is float32 or an integer.
 
-    Weights keep the checkpoint's precision, unless a 16-bit dtype or `quantize` asks for less. The cache is float16,
-    unless the dtype is float32.
+    Weights keep the checkpoint's precision, unless a 16-bit dtype or `quantization` asks for less. With the dtype
+    float32 nothing else is rounded either. Otherwise the cache has 16 bits, and a product may round its inputs: to
+    bfloat16 where the processor multiplies those, and to 8 bits for integer weights.
     """
 
     name = "cpu"
     device = torch.device("cpu")
     dtype = torch.float32
-    page_size = attention.PAGE_SIZE
+    page_size = kv_cache.PAGE_SIZE
 
-    def __init__(self, storage: torch.dtype | None = None, threads: int | None = None, quantize: bool = False) -> None:
+    def __init__(
+        self, storage: torch.dtype | None = None, threads: int | None = None, products: Products | None = None
+    ) -> None:
+        """`products` is by default the best that the processor has. Any of them runs anywhere, by emulation."""
         self.threads = threads or usable_cores()
-        self._storage, self._quantize = storage, quantize
-        self._cache_dtype = torch.float32 if storage == torch.float32 else torch.float16
-        self._memory = HugePages()
+        self._storage, self._memory = storage, HugePages()
+        self._packer = Packer(storage, self._memory, products)
         self._zeros: dict[int, Tensor] = {}
         self._local = threading.local()
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        return self._pack(self._rounded(weight), bias, self._memory)
+        return self._packer.matrix(quantized(weight, self.quantization), bias)
 
     def pack_exactly(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        return self._pack(weight, bias, self._memory)
+        return self._packer.matrix(weight, bias)
 
     def pack_experts(self, weights: Iterable[Weight], biases: Tensor | None = None) -> Experts:
-        temporary = HugePages()
-        packed = [
-            self._pack(self._rounded(each), None if biases is None else biases[at], temporary)
-            for at, each in enumerate(weights)
-        ]
-        return experts.stack(packed, self._memory)
+        return self._packer.experts((quantized(weight, self.quantization) for weight in weights), biases)
 
-    def _rounded(self, weight: Weight) -> Weight:
-        return Int8Weight.round(weight) if self._quantize and isinstance(weight, Tensor) else weight
-
-    def _pack(self, weight: Weight, bias: Tensor | None, memory: HugePages) -> Matrix:
-        if bias is not None:
-            bias = torch.nn.functional.pad(bias.float(), (0, matmul.PANEL))
-        if isinstance(weight, Int8Weight):
-            return int8.pack(weight, bias, memory)
-        if self._storage in (torch.bfloat16, torch.float16):
-            weight = weight.to(self._storage)
-        elif weight.dtype not in (torch.bfloat16, torch.float16):
-            weight = weight.float()
-        panels = matmul.to_panels(weight)
-        return Matrix(memory.take(tuple(panels.shape), weight.dtype).copy_(panels), bias, *weight.shape)
+    @property
+    def _cache_dtype(self) -> torch.dtype:
+        if self._storage == torch.float32:
+            return torch.float32
+        return torch.bfloat16 if self._packer.uses_bfloat16 else torch.float16
 
     def allocate_cache(self, pages: int, spec: AttentionSpec) -> KVCache:
         if spec.head_size > attention.MAX_HEAD_SIZE:
             raise ValueError(f"The CPU kernels take heads of up to {attention.MAX_HEAD_SIZE}, not {spec.head_size}.")
         keys, values = (
             self._memory.take((pages, spec.kv_heads, size * self.page_size), self._cache_dtype)
-            for size in _cached_sizes(spec)
+            for size in kv_cache.cached_sizes(spec)
         )
         return KVCache(keys, values)
 
     def cache_bytes_per_token(self, spec: AttentionSpec) -> int:
-        return spec.kv_heads * sum(_cached_sizes(spec)) * self._cache_dtype.itemsize
+        return spec.kv_heads * sum(kv_cache.cached_sizes(spec)) * self._cache_dtype.itemsize
 
     def allocate_lora(self, slots: int, max_rank: int, inputs: int, outputs: int) -> LoraSlots:
-        return lora.PanelLoraSlots(slots, max_rank, inputs, outputs)
+        dtype = torch.bfloat16 if self._packer.uses_bfloat16 else torch.float32
+        return lora.PanelLoraSlots(slots, max_rank, inputs, outputs, dtype, self.threads)
 
     def lookup(self, table: Matrix, ids: Tensor, rows: int) -> Tensor:
+        if isinstance(table, MixedMatrix):
+            return table.lookup(self, ids[:rows])
+        assert isinstance(table, PanelMatrix)
         out = self._output(rows, table.inputs)
-        if isinstance(table, int8.Int8Matrix):
-            self._call(
-                int8.lookup, rows, _EACH_ROW, ids, table.weight.view(torch.int8), table.scales, out, table.inputs
-            )
-        else:
-            self._call(matmul.lookup, rows, _EACH_ROW, ids, table.weight, out, table.inputs)
+        self._call(table.form.lookup, rows, _EACH_ROW, ids, table.argument, out, table.inputs)
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         x, out = _checked(x, matrix.inputs), self._output(len(x), matrix.outputs)
-        bias = self._no_bias(matrix.outputs + matmul.PANEL) if matrix.bias is None else matrix.bias
-        if isinstance(matrix, int8.Int8Matrix):
-            rounded, weights = (
-                self._output(len(x), int8.rounded_width(matrix.groups)),
-                (matrix.weight, matrix.scales, bias),
-            )
-            self._call(int8.round_rows, len(x), _FEW_ROWS, x, rounded, matrix.inputs, matrix.groups)
-            self._call(int8.linear, len(x), _SPREAD, rounded, *weights, out, matrix.outputs)
+        for part, target in matrix.targets(out) if isinstance(matrix, MixedMatrix) else [(matrix, out)]:
+            assert isinstance(part, PanelMatrix)
+            arguments = self._prepared(x, part), part.argument, 0, part.bias, target, part.outputs
+            self._call(part.form.linear, len(x), _SPREAD, *arguments)
+        return out
+
+    def _prepared(self, x: Tensor, matrix: PanelMatrix, top_k: int | None = None) -> Tensor:
+        """The rows as the matrix's form multiplies them. With `top_k`, there are so many for each token."""
+        form = matrix.form
+        if not form.prepare:
+            return x
+        out = self._output(len(x), form.prepared_width(matrix.panels))
+        if top_k:
+            self._call(form.prepare_pairs, len(x) // top_k, _EACH_ROW, x, matrix.argument, out, matrix.inputs, top_k)
         else:
-            self._call(matmul.linear, len(x), _SPREAD, x, matrix.weight, bias, out, matrix.inputs, matrix.outputs)
+            self._call(form.prepare, len(x), _FEW_ROWS, x, matrix.argument, out, matrix.inputs)
         return out
 
     def add_lora(self, x: Tensor, out: Tensor, held: LoraSlots, slots: Tensor) -> None:
         assert isinstance(held, lora.PanelLoraSlots)
-        weights = held.shapes, held.down, held.up, held.affine
-        x = _checked(x, held.inputs)
-        self._call(lora.add_lora, len(x), _EACH_ROW, x, slots, *weights, out, held.inputs, held.outputs)
+        x, partial = _checked(x, held.arrays.inputs), self._output(len(x), held.arrays.splits * held.arrays.room)
+        self._call(lora.shrink, len(x), _SPREAD, x, slots, held.argument, partial)
+        self._call(lora.expand, len(x), _SPREAD, partial, slots, held.argument, out)
 
     def norm(self, x: Tensor, spec: NormSpec, slots: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         x, (rows, width), size = _checked(x), x.shape, spec.weight.shape[1]
@@ -158,15 +156,25 @@ class CpuBackend(Backend):
     def attend(self, qkv: Tensor, cache: KVCache, spec: AttentionSpec, metadata: AttentionMetadata) -> Tensor:
         rows, width = len(qkv), spec.heads * spec.head_size
         qkv, out = _checked(qkv, width + 2 * spec.kv_heads * spec.head_size), self._output(rows, width)
-        new = qkv[:, width:]
-        self._call(
-            attention.store_tokens, rows, _FEW_ROWS, new, metadata.slot_mapping, *cache, spec.kv_heads, spec.head_size
+        sizes = spec.kv_heads, spec.head_size
+        self._call(kv_cache.store_tokens, rows, _FEW_ROWS, qkv[:, width:], metadata.slot_mapping, *cache, *sizes)
+        layer = attention.Layer(
+            *cache,
+            _no_sinks(spec.heads) if spec.sinks is None else spec.sinks,
+            spec.kv_heads,
+            spec.heads // spec.kv_heads,
+            spec.head_size,
+            float(spec.scale),
+            spec.window or _NO_WINDOW,
+            spec.causal,
+            float(spec.soft_cap or 0),
         )
+        room = max(_SHARED_CHUNKS, metadata.page_table.shape[1] * self.page_size // attention.CHUNK + 1)
+        shared = self._output(room, spec.heads * (attention.RECORD_HEAD + kv_cache.cached_sizes(spec)[1]))
         layout = metadata.query_starts, metadata.context_lengths, metadata.page_table, metadata.lookahead
-        sinks = _no_sinks(spec.heads) if spec.sinks is None else spec.sinks
-        heads = spec.kv_heads, spec.heads // spec.kv_heads, spec.head_size
-        options = float(spec.scale), spec.window or _NO_WINDOW, spec.causal, float(spec.soft_cap or 0)
-        self._call(attention.attend, rows, _SPREAD, qkv, *cache, *layout, sinks, out, *heads, *options)
+        arguments = pack(layer), pack(attention.Sequences(*layout, shared, room)), out
+        self._call(attention.attend, rows, _SPREAD, qkv, *arguments)
+        self._call(attention.merge_shared, rows, _SPREAD, *arguments)
         return out
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
@@ -183,33 +191,28 @@ class CpuBackend(Backend):
     def mix_experts(
         self, x: Tensor, routing: Routing, up: Experts, down: Experts, gate: Activation | Forward
     ) -> Tensor:
-        x, (rows, top_k) = _checked(x, up.inputs), routing.experts.shape
+        assert isinstance(up, PanelExperts)
+        assert isinstance(down, PanelExperts)
+        x, (rows, top_k) = self._prepared(_checked(x, up.inputs), up.whole), routing.experts.shape
         places, starts = self._output(rows, top_k, np.int32), self._output(1, up.count + 1, np.int32)
         self._call(experts.sort_pairs, rows, _ONE_THREAD, routing.experts, places, starts, up.count, top_k)
-        pairs = self._output(rows * top_k, up.inputs)
-        self._call(experts.gather, rows, _FEW_ROWS, x, places, pairs, up.inputs, top_k)
-        pairs = self._grouped_linear(pairs, starts, up, top_k)
+        pairs = self._output(rows * top_k, x.shape[1])
+        self._call(experts.gather, rows, _FEW_ROWS, x, places, pairs, x.shape[1], top_k)
+        pairs = self._grouped_linear(pairs, starts, up, rows)
         if isinstance(gate, Activation):
             gated = self._output(rows * top_k, down.inputs)
             self._call(experts.activate_pairs, rows, _EACH_ROW, pairs, gated, down.inputs, gate, top_k)
         else:
             gated = _checked(gate(pairs), down.inputs)
-        pairs, out = self._grouped_linear(gated, starts, down, top_k), self._output(rows, down.outputs)
+        pairs = self._grouped_linear(self._prepared(gated, down.whole, top_k), starts, down, rows)
+        out = self._output(rows, down.outputs)
         self._call(experts.combine, rows, _FEW_ROWS, pairs, places, routing.weights, out, down.outputs, top_k)
         return out
 
-    def _grouped_linear(self, pairs: Tensor, starts: Tensor, layer: Experts, top_k: int) -> Tensor:
-        assert isinstance(layer, experts.PanelExperts)
-        assert layer.bias is not None
-        rows, out = len(pairs) // top_k, self._output(len(pairs), layer.outputs)
-        if layer.scales is None:
-            sizes = layer.count, layer.inputs, layer.outputs
-            self._call(experts.linear, rows, _SPREAD, pairs, starts, layer.weight, layer.bias, out, *sizes)
-        else:
-            groups, weights = layer.scales.shape[1], (layer.weight, layer.scales, layer.bias)
-            rounded = self._output(len(pairs), int8.rounded_width(groups))
-            self._call(experts.round_pairs, rows, _EACH_ROW, pairs, rounded, layer.inputs, groups, top_k)
-            self._call(experts.linear_int8, rows, _SPREAD, rounded, starts, *weights, out, layer.count, layer.outputs)
+    def _grouped_linear(self, pairs: Tensor, starts: Tensor, layer: PanelExperts, rows: int) -> Tensor:
+        whole, out = layer.whole, self._output(len(pairs), layer.outputs)
+        arguments = pairs, starts, whole.argument, whole.bias, out, layer.count, layer.outputs
+        self._call(whole.form.grouped_linear, rows, _SPREAD, *arguments)
         return out
 
     def probabilities(self, logits: Tensor, truncation: Truncation) -> Tensor:
@@ -265,11 +268,6 @@ class CpuBackend(Backend):
 @cache
 def _no_sinks(heads: int) -> NDArray[np.float32]:
     return np.full(heads, -np.inf, np.float32)
-
-
-def _cached_sizes(spec: AttentionSpec) -> tuple[int, int]:
-    """The floats that one head's key and value take. Values are padded to whole panels."""
-    return spec.head_size, -(-spec.head_size // matmul.PANEL) * matmul.PANEL
 
 
 def _checked(x: Tensor, width: int | None = None) -> Tensor:

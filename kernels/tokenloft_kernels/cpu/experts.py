@@ -5,35 +5,11 @@ adjacent and its weights are read once. An expert that no token chose is not rea
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
-from tokenloft_kernels.backend import Experts, Matrix
-from tokenloft_kernels.cpu import elementwise, int8, matmul
-from tokenloft_kernels.cpu.memory import HugePages
+from tokenloft_kernels.cpu import elementwise
+from tokenloft_kernels.cpu.blocking import PANEL, Kernel, Panels, count_panels
 from tokenloft_kernels.cpu.native import Share, native, portion
 from tokenloft_kernels.cpu.simd import LANES, Pointer, fma, load, splat, store
-
-
-@dataclass(frozen=True)
-class PanelExperts(Experts):
-    """`weight` has the panels of one expert after another, and `bias` is [experts, outputs + PANEL]."""
-
-    scales: Tensor | None  # for 8-bit weights, as in Int8Matrix
-
-
-def stack(matrices: Sequence[Matrix], memory: HugePages) -> PanelExperts:
-    def joined(parts: list[Tensor]) -> Tensor:
-        return torch.cat(parts, out=memory.take((len(parts) * len(parts[0]), *parts[0].shape[1:]), parts[0].dtype))
-
-    first, scales = matrices[0], [each.scales for each in matrices if isinstance(each, int8.Int8Matrix)]
-    no_bias = torch.zeros(first.outputs + matmul.PANEL)
-    biases = torch.stack([no_bias if each.bias is None else each.bias for each in matrices])
-    weight = joined([each.weight for each in matrices])
-    return PanelExperts(weight, biases, first.outputs, first.inputs, len(matrices), joined(scales) if scales else None)
 
 
 @native
@@ -84,69 +60,53 @@ def gather(share: Share, x: Pointer, places: Pointer, out: Pointer, width: int, 
                 store(target + at, load(x + row * x.stride + at, width - at, 0.0), width - at)
 
 
-@native
-def _pieces(share: Share, starts: Pointer, count: int) -> int:
-    """Into how many pieces each expert in use is cut. The pieces of all are then dealt out to the parts in turn.
+def grouped(linear: Kernel) -> Kernel:
+    """Makes the product of all experts from a form's `linear`. Their matrices are one, each on panels of its own."""
 
-    With few rows, an expert is cut no more than it takes to give all parts the same, since long runs stream best.
-    """
-    used, pieces = 0, 1
-    for expert in range(count):
-        used += starts[expert + 1] > starts[expert]
-    while used * pieces % share.parts:
-        pieces += 1
-    return pieces if starts[count] <= 2 * used else share.parts
+    @native
+    def grouped_linear(
+        share: Share,
+        x: Pointer,
+        starts: Pointer,
+        weights: Panels,
+        bias: Pointer,
+        out: Pointer,
+        count: int,
+        outputs: int,
+    ) -> None:
+        # Laid end to end, the panels of the experts in use are cut into parts of equal cost.
+        each, total, passed = count_panels(outputs), 0, 0
+        for expert in range(count):
+            total += _cost(starts[expert + 1] - starts[expert]) * each
+        own = portion(share, total)
+        for expert in range(count):
+            row, rows = starts[expert], starts[expert + 1] - starts[expert]
+            if rows:
+                cost = _cost(rows)
+                first, last = max(0, (own.start - passed) // cost), min(each, (own.stop - passed) // cost)
+                if first < last:
+                    panel, columns = expert * each + first, min(outputs, last * PANEL) - first * PANEL
+                    source, target = x + row * x.stride, out + row * out.stride + first * PANEL
+                    linear(Share(rows, 0, 1), source, weights, panel, bias + panel * PANEL, target, columns)
+                passed += cost * each
 
-
-@native
-def linear(
-    share: Share,
-    x: Pointer,
-    starts: Pointer,
-    panels: Pointer,
-    biases: Pointer,
-    out: Pointer,
-    count: int,
-    inputs: int,
-    outputs: int,
-) -> None:
-    pieces, dealt, each = _pieces(share, starts, count), 0, (outputs + matmul.PANEL - 1) // matmul.PANEL
-    for expert in range(count):
-        first, rows = starts[expert], starts[expert + 1] - starts[expert]
-        if rows:
-            weights, bias = panels + expert * each * panels.stride, biases + expert * biases.stride
-            for piece in range((share.part - dealt) % share.parts, pieces, share.parts):
-                own = Share(rows, piece, pieces)
-                matmul.linear(own, x + first * x.stride, weights, bias, out + first * out.stride, inputs, outputs)
-            dealt += pieces
+    return grouped_linear
 
 
 @native
-def linear_int8(
-    share: Share,
-    x: Pointer,
-    starts: Pointer,
-    panels: Pointer,
-    scales: Pointer,
-    biases: Pointer,
-    out: Pointer,
-    count: int,
-    outputs: int,
-) -> None:
-    pieces, dealt, each = _pieces(share, starts, count), 0, (outputs + matmul.PANEL - 1) // matmul.PANEL
-    for expert in range(count):
-        first, rows = starts[expert], starts[expert + 1] - starts[expert]
-        if rows:
-            weights, bias = panels + expert * each * panels.stride, biases + expert * biases.stride
-            for piece in range((share.part - dealt) % share.parts, pieces, share.parts):
-                own, scale = Share(rows, piece, pieces), scales + expert * each * scales.stride
-                int8.linear(own, x + first * x.stride, weights, scale, bias, out + first * out.stride, outputs)
-            dealt += pieces
+def _cost(rows: int) -> int:
+    """Of one panel. Reading it from memory takes about as long as multiplying 8 rows by it."""
+    return max(rows, 8) if rows else 0
 
 
-@native
-def round_pairs(share: Share, x: Pointer, rounded: Pointer, inputs: int, groups: int, top_k: int) -> None:
-    int8.round_rows(Share(share.rows * top_k, share.part, share.parts), x, rounded, inputs, groups)
+def for_pairs(prepare: Kernel) -> Kernel:
+    """A form's `prepare`, for a row for each of a token's experts."""
+
+    @native
+    def prepare_pairs(share: Share, x: Pointer, weights: Panels, out: Pointer, inputs: int, top_k: int) -> None:
+        prepare(Share(share.rows * top_k, share.part, share.parts), x, weights, out, inputs)
+
+    return prepare_pairs
 
 
 @native

@@ -11,8 +11,15 @@ from numba.core.typing.templates import AbstractTemplate, infer_global, signatur
 from numba.extending import intrinsic, lower_builtin, make_attribute_wrapper, models, register_model
 
 FEATURES: str = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+
+
+def has(feature: str) -> bool:
+    """Whether the processor that the kernels are compiled for has a feature, as LLVM names it."""
+    return f"+{feature}" in FEATURES.split(",")
+
+
 # NEON has twice AVX2's registers at half the width, so a vector of 8 is a pair of them and the same tiles fit.
-LANES = 16 if "+avx512f" in FEATURES.split(",") else 8
+LANES = 16 if has("avx512f") else 8
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, INTS, PAIRS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES), ir.VectorType(I16, 2 * LANES)
@@ -22,10 +29,23 @@ _ELEMENTS = {
     "float16": (ir.HalfType(), types.float32),
     "bfloat16": (I16, types.float32),
     "int8": (I8, types.int8),
+    "uint8": (I8, types.uint8),
     "int16": (I16, types.int16),
     "int32": (I32, types.int32),
     "int64": (I64, types.int64),
 }
+
+
+class _BFloatType(ir.Type):  # type: ignore[misc]
+    """LLVM has this type, and llvmlite has no class for it."""
+
+    width = 16
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BF16 = _BFloatType()
 
 
 class PointerType(types.Type):  # type: ignore[misc]
@@ -76,6 +96,26 @@ class Call:
         kind = ir.FunctionType(result, [value.type for value in values])
         return self.ir.call(cgutils.get_or_insert_function(self.ir.module, kind, name), values)
 
+    def bits(self, index: int) -> Any:
+        """An argument as 32-bit integers: the bits of a vector, or an integer in every lane."""
+        if self.kinds[index] == VECTOR:
+            return self.ir.bitcast(self.values[index], INTS)
+        return self.splat(self.ir.trunc(self.scalar(index), I32))
+
+    def in_pieces(self, name: str, result: Any, *operands: tuple[Any, Any]) -> Any:
+        """Calls an instruction that may be narrower than our vectors. An operand is (vector, a piece's type)."""
+        lanes = result.count * _width(result.element) // 32
+        pieces = []
+        for first in range(0, LANES, lanes):
+            picked = ir.VectorType(I32, lanes)(list(range(first, first + lanes)))
+            parts = [self.ir.bitcast(self.ir.shuffle_vector(each, each, picked), kind) for each, kind in operands]
+            pieces.append(self.ir.bitcast(self.external(name, result, *parts), ir.VectorType(F32, lanes)))
+        while len(pieces) > 1:
+            lanes *= 2
+            both = ir.VectorType(I32, lanes)(list(range(lanes)))
+            pieces = [self.ir.shuffle_vector(*pieces[at : at + 2], both) for at in range(0, len(pieces), 2)]
+        return pieces[0]
+
     def first_lanes(self, count: Any) -> Any:
         return self.ir.icmp_signed("<", INTS(list(range(LANES))), self.splat(self.ir.trunc(count, I32)))
 
@@ -84,16 +124,26 @@ class Call:
         return self.ir.select(self.ir.fcmp_ordered(comparison, left, right), left, right)
 
 
+def _width(element: Any) -> int:
+    return 32 if element == F32 else int(element.width)
+
+
 def emits(result: Any) -> Callable[[Callable[[Call], Any]], Any]:
-    """Makes a function that writes IR callable from kernels, where it returns the type `result`."""
+    """Makes a function that writes IR callable from kernels, where it returns the type `result`.
+
+    A function of the arguments' types may stand in for that type.
+    """
 
     def decorate(emit: Callable[[Call], Any]) -> Any:
         def typer(_: Any, *kinds: Any) -> Any:
             def generate(context: Any, builder: Any, _signature: Any, packed: Any) -> Any:
+                # Without this, LLVM splits 512-bit vectors in two on Intel processors.
+                set.add(builder.function.attributes, f'"min-legal-vector-width"="{32 * LANES}"')
                 value = emit(Call(context, builder, kinds, cgutils.unpack_tuple(builder, packed[0])))
                 return context.get_dummy_value() if result == types.void else value
 
-            return result(types.StarArgTuple.from_types(kinds)), generate
+            returned = result if isinstance(result, types.Type) else result(*kinds)
+            return returned(types.StarArgTuple.from_types(kinds)), generate
 
         typer.__name__ = emit.__name__
         return intrinsic(prefer_literal=True)(typer)

@@ -1,60 +1,70 @@
-"""Matrix products on weights that stay in the checkpoint's precision, with float32 sums.
+"""Matrix products on weights that stay in the checkpoint's float type, each panel stored as [inputs][PANEL].
 
-A matrix is cut into panels of PANEL outputs, each stored as [inputs][PANEL], so a product reads memory in one straight
-line. Every output is summed in the same order whatever the batch, so a row's result never depends on its neighbours.
+Attention and LoRA lay their operands out as panels too, and multiply them with `add_product`.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from tokenloft_kernels.cpu.bits import add_pair_products, load_words, splat_word
+from tokenloft_kernels.cpu.blocking import PANEL, TILE_FLOATS, TILE_ROWS, by_panel, count_panels, in_blocks, in_tiles
+from tokenloft_kernels.cpu.memory import HugePages
 from tokenloft_kernels.cpu.native import Share, native, portion
-from tokenloft_kernels.cpu.simd import LANES, Pointer, fma, is_bfloat16, load, load_two, prefetch, scratch, splat, store
+from tokenloft_kernels.cpu.simd import LANES, Pointer, fma, is_bfloat16, load, load_two, prefetch, scratch, store
 
-PANEL = 2 * LANES
-TILE_ROWS = 8 if LANES == 16 else 6  # a tile's sums, two vectors a row, must leave a few registers free
-TILE_FLOATS = TILE_ROWS * PANEL
-BLOCK_ROWS = 16 * TILE_ROWS  # so many rows of x stay in the L2 cache while the panels pass by
-BLOCK_FLOATS = BLOCK_ROWS * PANEL
 _ABREAST = 3
 _PREFETCH = 512  # elements ahead, for one row
 
 
+class FloatPanels(NamedTuple):
+    words: Pointer
+    depth: int
+    values: Pointer  # the same memory, in its own type
+
+
 def to_panels(weight: Tensor) -> Tensor:
     """[outputs, inputs] to a view of shape [panels, inputs, ...] in the order that the kernels read."""
-    if padding := -len(weight) % PANEL:
-        weight = torch.nn.functional.pad(weight, (0, 0, 0, padding))
-    halves: Tensor = weight.unflatten(0, (-1, 2, LANES))
-    return halves.permute(0, 3, 2, 1) if weight.dtype == torch.bfloat16 else halves.permute(0, 3, 1, 2)
+    return by_panel(weight).permute((0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2))
+
+
+def pack(weight: Tensor, memory: HugePages) -> FloatPanels:
+    values = memory.copy(to_panels(weight.detach())).flatten(1)
+    return FloatPanels(values.view(torch.float32), weight.shape[1], values)
 
 
 @native
 def _add_tile(sums: Pointer, x: Pointer, rows: int, panel: Pointer, depth: int, ahead: Pointer, pace: int) -> None:
+    """If x is bfloat16, so is the panel, which is then [depth // 2][PANEL][2]."""
     tile = scratch(TILE_FLOATS, PANEL)  # lives in registers, because `rows` is a constant
     for row in range(rows):
         store(tile + row * PANEL, load(sums + row * sums.stride))
         store(tile + row * PANEL + LANES, load(sums + row * sums.stride + LANES))
-    for k in range(depth):
+    for k in range(0, depth, 2 if is_bfloat16(x) else 1):
         prefetch(ahead + k * pace)
-        left, right = load_two(panel + k * PANEL)
+        if is_bfloat16(x):
+            prefetch(ahead + (k + 1) * pace)
+            left, right = load_words(panel + k * PANEL), load_words(panel + (k + 1) * PANEL)
+        else:
+            left, right = load_two(panel + k * PANEL)
         for row in range(rows):
-            value, at = splat(x[row * x.stride + k]), tile + row * PANEL
-            store(at, fma(value, left, load(at)))
-            store(at + LANES, fma(value, right, load(at + LANES)))
+            value, at = splat_word(x + row * x.stride + k), tile + row * PANEL
+            if is_bfloat16(x):
+                store(at, add_pair_products(value, left, load(at)))
+                store(at + LANES, add_pair_products(value, right, load(at + LANES)))
+            else:
+                store(at, fma(value, left, load(at)))
+                store(at + LANES, fma(value, right, load(at + LANES)))
     for row in range(rows):
         store(sums + row * sums.stride, load(tile + row * PANEL))
         store(sums + row * sums.stride + LANES, load(tile + row * PANEL + LANES))
 
 
 @native
-def pace_for(rows: int) -> int:
-    """The elements to prefetch in each turn of a tile's loop, so that a panel takes as long to fetch as to use."""
-    return -(-PANEL // -(-rows // TILE_ROWS))
-
-
-@native
 def add_product(sums: Pointer, x: Pointer, rows: int, panel: Pointer, depth: int, ahead: Pointer) -> None:
     """sums[:rows, :PANEL] += x[:rows, :depth] @ panel[:depth], while the next panel, `ahead`, comes from memory."""
-    pace = pace_for(rows)
+    pace = -(-PANEL // -(-rows // TILE_ROWS))  # elements for each input, so that all tiles together fetch one panel
     while rows:
         size = TILE_ROWS if rows >= TILE_ROWS else min(rows, 4)
         if size == TILE_ROWS:
@@ -71,32 +81,30 @@ def add_product(sums: Pointer, x: Pointer, rows: int, panel: Pointer, depth: int
 
 
 @native
-def clear(floats: Pointer, count: int) -> None:
-    """`count` is a multiple of LANES."""
-    for at in range(0, count, LANES):
-        store(floats + at, 0.0)
+def _add_chunk(
+    sums: Pointer,
+    x: Pointer,
+    rows: int,
+    weights: FloatPanels,
+    panel: int,
+    begin: int,
+    end: int,
+    ahead: Pointer,
+    pace: int,
+) -> None:
+    values = weights.values + panel * weights.values.stride + begin * PANEL
+    _add_tile(sums, x + begin, rows, values, end - begin, ahead, (pace + 3) // 4)
 
 
-@native
-def start_sums(sums: Pointer, rows: int, bias: Pointer) -> None:
-    for row in range(rows):
-        store(sums + row * PANEL, load(bias))
-        store(sums + row * PANEL + LANES, load(bias + LANES))
-
-
-@native
-def write_sums(sums: Pointer, rows: int, out: Pointer, columns: int) -> None:
-    for row in range(rows):
-        store(out + row * out.stride, load(sums + row * PANEL), columns)
-        store(out + row * out.stride + LANES, load(sums + row * PANEL + LANES), columns - LANES)
+_many_rows = in_blocks(in_tiles(_add_chunk))
 
 
 @native
 def _one_row(x: Pointer, panels: Pointer, bias: Pointer, out: Pointer, inputs: int, columns: int) -> None:
-    """Through _ABREAST panels at once: a single stream would leave memory idle, and its sums wait on each other."""
+    """Through _ABREAST panels at once, because the two sums of a single panel would wait on each other."""
     tile = scratch(TILE_FLOATS, PANEL)
     for at in range(0, _ABREAST * PANEL, LANES):
-        store(tile + at, load(bias + at))
+        store(tile + at, load(bias + at, columns - at, 0.0))
     for k in range(inputs):
         for panel in range(_ABREAST):
             weights, sums = panels + panel * panels.stride + k * PANEL, tile + panel * PANEL
@@ -109,25 +117,23 @@ def _one_row(x: Pointer, panels: Pointer, bias: Pointer, out: Pointer, inputs: i
 
 
 @native
-def linear(share: Share, x: Pointer, panels: Pointer, bias: Pointer, out: Pointer, inputs: int, outputs: int) -> None:
-    sums, count = scratch(BLOCK_FLOATS, PANEL), (outputs + PANEL - 1) // PANEL
-    groups = count // _ABREAST if share.rows == 1 else 0
-    for group in portion(share, groups):
-        weights, column = panels + group * _ABREAST * panels.stride, group * _ABREAST * PANEL
-        _one_row(x, weights, bias + column, out + column, inputs, outputs - column)
-    for first in range(0, share.rows, BLOCK_ROWS):
-        rows = min(BLOCK_ROWS, share.rows - first)
-        for index in portion(share, count - groups * _ABREAST):
-            panel = groups * _ABREAST + index
-            weights, column = panels + panel * panels.stride, panel * PANEL
-            start_sums(sums, rows, bias + column)
-            add_product(sums, x + first * x.stride, rows, weights, inputs, weights + panels.stride)
-            write_sums(sums, rows, out + first * out.stride + column, outputs - column)
+def linear(
+    share: Share, x: Pointer, weights: FloatPanels, first_panel: int, bias: Pointer, out: Pointer, outputs: int
+) -> None:
+    own, values = portion(share, count_panels(outputs)), weights.values
+    column, stop = own.start * PANEL, min(outputs, own.stop * PANEL)
+    while share.rows == 1 and count_panels(stop - column) >= _ABREAST:
+        panels = values + (first_panel + column // PANEL) * values.stride
+        _one_row(x, panels, bias + column, out + column, weights.depth, stop - column)
+        column += _ABREAST * PANEL
+    rest = Share(share.rows, 0, 1)
+    _many_rows(rest, x, weights, first_panel + column // PANEL, bias + column, out + column, stop - column)
 
 
 @native
-def lookup(share: Share, ids: Pointer, panels: Pointer, out: Pointer, width: int) -> None:
+def lookup(share: Share, ids: Pointer, weights: FloatPanels, out: Pointer, width: int) -> None:
     """Reads rows back out of a packed matrix, so that tied embeddings are stored once."""
+    panels = weights.values
     for row in portion(share, share.rows):
         lane = ids[row] % PANEL
         if is_bfloat16(panels):

@@ -40,6 +40,9 @@ class HugePages:
             memory, self._rest = rest, rest[size + -size % _CACHE_LINE :]
         return torch.from_numpy(memory[:size]).view(dtype).view(shape)
 
+    def copy(self, tensor: Tensor) -> Tensor:
+        return self.take(tuple(tensor.shape), tensor.dtype).copy_(tensor)
+
 
 def _huge_mapping(size: int) -> NDArray[np.uint8]:
     memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)

@@ -31,6 +31,10 @@ class Share(NamedTuple):
     parts: int
 
 
+class Constant(int):
+    """An argument for whose value a kernel is compiled, so that branches on it cost nothing."""
+
+
 def native(function: Function) -> Function:
     """Marks a kernel or a helper of one. Always inlined, so that a constant argument unrolls the loops it bounds."""
     compiled: Function = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(

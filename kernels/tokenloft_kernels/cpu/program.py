@@ -1,7 +1,8 @@
 """A list of kernel calls that all cores run together, in one native call that does not hold the GIL.
 
-Each call is cut into parts, which threads claim from a shared counter. The next call starts when all parts are done,
-not when all threads have arrived, so a thread that loses its core between two parts holds nobody up.
+Each call is cut into parts. Every thread has a queue of neighbouring parts, and takes from the others' queues once its
+own is empty, so no counter is shared by all. The next call starts when all parts are done, not when all threads have
+arrived, so a thread that loses its core between two parts holds nobody up.
 """
 
 import ctypes
@@ -12,22 +13,31 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloft_kernels.cpu.atomics import atomic_advance, atomic_increment, atomic_read, call_address, yield_core
+from tokenloft_kernels.cpu.atomics import atomic_add, atomic_read, atomic_replace, call_address, yield_core
 from tokenloft_kernels.cpu.intrinsics import PointerType
-from tokenloft_kernels.cpu.native import c_function, entry_point
+from tokenloft_kernels.cpu.native import Constant, c_function, entry_point, native
 
 logger = logging.getLogger(__name__)
 
-Argument = Tensor | np.ndarray | int | float
+
+class Packed(NamedTuple):
+    """An argument's Numba type, and its bytes as a kernel's entry point reads them."""
+
+    kind: Any
+    data: bytes
+
+
+Argument = Tensor | np.ndarray | int | float | tuple[Any, ...]
 _PARTS_PER_THREAD = 4
-_COUNTER_GAP = 16  # words, so that the two counters are in different cache lines
+_QUEUE_WORDS = 16  # so that no two queues share a cache line
+_CLAIMED, _DONE = 0, 1
 _SPINS_BEFORE_YIELD = 20_000
 _HOLDING_THE_GIL = ctypes.PYFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 3)
 _WORDS = PointerType("int64")
@@ -50,12 +60,10 @@ class Program:
     def run(self, rows: int, threads: int) -> None:
         if len(self._table) != 3 * len(self._calls):
             self._table = array("q", chain.from_iterable(self._calls))
-        counters = array("q", bytes(2 * 8 * _COUNTER_GAP))
-        max_parts = threads * _PARTS_PER_THREAD if threads > 1 else 1
-        table, claimed = self._table.buffer_info()[0], counters.buffer_info()[0]
-        _thread_team()(
-            struct.pack("QqqQqqq", table, 3, len(self._calls), claimed, _COUNTER_GAP, rows, max_parts), threads
-        )
+        counters = array("q", bytes(8 * _QUEUE_WORDS * (threads + 1)))  # the first hands out the threads' numbers
+        table, address = self._table.buffer_info()[0], counters.buffer_info()[0]
+        job = struct.pack("QqqQqqq", table, 3, len(self._calls), address, _QUEUE_WORDS, rows, threads)
+        _thread_team()(job, threads)
 
 
 def call_briefly(kernel: Callable[..., None], rows: int, *arguments: Argument) -> None:
@@ -65,20 +73,26 @@ def call_briefly(kernel: Callable[..., None], rows: int, *arguments: Argument) -
 
 
 def _bind(kernel: Callable[..., None], arguments: Sequence[Argument]) -> tuple[int, bytes]:
-    kinds, fields = zip(*map(_pack, arguments), strict=True)
+    kinds, fields = zip(*map(pack, arguments), strict=True)
     return entry_point(kernel, kinds).address, b"".join(fields)
 
 
-def _pack(argument: Argument) -> tuple[Any, bytes]:
-    """An argument's Numba type, and its bytes as a kernel's entry point reads them."""
+def pack(argument: Argument) -> Packed:
+    """For an argument of many calls, this can be done once. A named tuple reaches the kernel as one."""
+    if isinstance(argument, Packed):
+        return argument
+    if isinstance(argument, tuple):
+        kinds, fields = zip(*map(pack, argument), strict=True)
+        return Packed(numba.types.NamedTuple(kinds, type(argument)), b"".join(fields))
     if isinstance(argument, int):
-        return numba.int64, struct.pack("q", argument)
+        kind = numba.types.literal(int(argument)) if isinstance(argument, Constant) else numba.int64
+        return Packed(kind, struct.pack("q", argument))
     if isinstance(argument, float):
-        return numba.float64, struct.pack("d", argument)
+        return Packed(numba.float64, struct.pack("d", argument))
     if isinstance(argument, np.ndarray):
         stride = argument.strides[0] // argument.itemsize
-        return _pointer_to(argument.dtype), struct.pack("Qq", argument.ctypes.data, stride)
-    return _pointer_to(argument.dtype), struct.pack("Qq", argument.data_ptr(), argument.stride(0))
+        return Packed(_pointer_to(argument.dtype), struct.pack("Qq", argument.ctypes.data, stride))
+    return Packed(_pointer_to(argument.dtype), struct.pack("Qq", argument.data_ptr(), argument.stride(0)))
 
 
 @cache
@@ -86,26 +100,44 @@ def _pointer_to(dtype: torch.dtype | np.dtype[Any]) -> PointerType:
     return PointerType(str(dtype).removeprefix("torch."))
 
 
+@native
+def _first_part(queue: int, parts: int, threads: int) -> int:
+    return (queue * parts + threads - 1) // threads
+
+
+@native
+def _count_done(queue: Any, base: int) -> None:
+    done = atomic_read(queue + _DONE)
+    while not atomic_replace(queue + _DONE, done, max(done, base) + 1):
+        done = atomic_read(queue + _DONE)
+
+
 def _work(job: Any) -> None:
-    calls, count, counters, rows, max_parts = job[0]
-    claimed, done = counters, counters + counters.stride  # both count parts from the start of the program
-    end = 0
+    calls, count, counters, rows, threads = job[0]
+    thread, queues = atomic_add(counters, 1), counters + counters.stride
+    most = threads * _PARTS_PER_THREAD if threads > 1 else 1
+    # Both counters of a queue only grow. For call number n they run from n * _PARTS_PER_THREAD, so a late thread that
+    # is still at an earlier call finds nothing to claim there.
     for index in range(count):
-        call = calls + index * calls.stride
+        call, base = calls + index * calls.stride, index * _PARTS_PER_THREAD
         function, arguments, rows_per_part = call[0], call[1], call[2]
-        parts = min(max_parts, (rows + rows_per_part - 1) // rows_per_part) if rows_per_part else max_parts
-        start, end = end, end + parts
-        part = atomic_read(claimed)
-        while part < end:
-            if atomic_advance(claimed, part):
-                call_address(function, arguments, rows, part - start, parts)
-                atomic_increment(done)
-            part = atomic_read(claimed)
-        spins = 0
-        while atomic_read(done) < end:
-            spins += 1
-            if spins > _SPINS_BEFORE_YIELD:
-                yield_core()
+        parts = min(most, (rows + rows_per_part - 1) // rows_per_part) if rows_per_part else most
+        for turn in range(2 * threads):  # once round to work, and once to wait
+            owner = (thread + turn) % threads
+            queue, first = queues + owner * queues.stride, _first_part(owner, parts, threads)
+            size, spins = _first_part(owner + 1, parts, threads) - first, 0
+            while size:
+                claimed = atomic_read(queue + _CLAIMED)
+                part = max(0, claimed - base)
+                if part >= size:
+                    break
+                if atomic_replace(queue + _CLAIMED, claimed, base + part + 1):
+                    call_address(function, arguments, rows, first + part, parts)
+                    _count_done(queue, base)
+            while size and turn >= threads and atomic_read(queue + _DONE) < base + size:
+                spins += 1
+                if spins > _SPINS_BEFORE_YIELD:
+                    yield_core()
 
 
 @cache

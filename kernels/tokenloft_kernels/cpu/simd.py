@@ -9,6 +9,7 @@ from numba import types
 from numba.core import cgutils
 
 from tokenloft_kernels.cpu.intrinsics import (
+    BF16,
     F32,
     FLOATS,
     I8,
@@ -16,13 +17,13 @@ from tokenloft_kernels.cpu.intrinsics import (
     I32,
     I64,
     INTS,
-    PAIRS,
     VECTOR,
     Call,
     PointerType,
     VectorType,
     define_operator,
     emits,
+    has,
 )
 from tokenloft_kernels.cpu.intrinsics import LANES as LANES
 
@@ -32,6 +33,8 @@ Pointer: TypeAlias = Any
 Vector: TypeAlias = Any
 
 _FLOAT16_MAX = 65504.0
+_CONVERTS = has("avx512bf16") or has("bf16")  # from float32 to bfloat16, in one instruction
+_HALVES = ir.VectorType(I16, LANES)
 
 
 # Pointers
@@ -53,8 +56,24 @@ def _write(call: Call) -> Any:
     if call.kinds[0].element == "float16":  # saturates, since one infinite key would spoil a whole sequence
         value = call.pick("<", F32(_FLOAT16_MAX), call.pick(">", F32(-_FLOAT16_MAX), value))
         value = call.ir.fptrunc(value, ir.HalfType())
+    elif call.kinds[0].element == "bfloat16":
+        value = call.ir.bitcast(call.ir.fptrunc(value, BF16), I16) if _CONVERTS else _to_bfloat16(call, value)
     call.ir.store(value, call.address(call.scalar(1)))
     return call.context.get_dummy_value()
+
+
+def _to_bfloat16(call: Call, value: Any) -> Any:
+    """Rounds a float or a vector to the nearest even, for processors on which LLVM would call a library to do so."""
+    is_vector = value.type == FLOATS
+
+    def constant(number: int) -> Any:
+        return INTS([number] * LANES) if is_vector else I32(number)
+
+    bits = call.ir.bitcast(value, constant(0).type)
+    odd = call.ir.and_(call.ir.lshr(bits, constant(16)), constant(1))
+    rounded = call.ir.add(call.ir.add(bits, constant(0x7FFF)), odd)
+    rounded = call.ir.select(call.ir.fcmp_unordered("uno", value, value), constant(0x7FC00000), rounded)
+    return call.ir.trunc(call.ir.lshr(rounded, constant(16)), _HALVES if is_vector else I16)
 
 
 define_operator(operator.add, PointerType, types.Integer, result=lambda pointer, _: pointer, emit=_move)
@@ -76,6 +95,23 @@ def is_bfloat16(call: Call) -> Any:
     return cgutils.bool_t(call.kinds[0].element == "bfloat16")
 
 
+def _retyped(call: Call, words_per_element: int) -> Any:
+    stride = call.ir.mul(call.ir.extract_value(call.values[0], 1), I64(words_per_element))
+    return call.pointer(call.address(), stride)
+
+
+@emits(PointerType("bfloat16"))
+def as_bfloat16(call: Call) -> Any:
+    """The memory of a float32 pointer, with the same rows."""
+    return _retyped(call, 2)
+
+
+@emits(lambda _, weights: PointerType("bfloat16" if weights.element == "bfloat16" else "float32"))
+def rounded_for(call: Call) -> Any:
+    """rounded_for(floats, weights) is `as_bfloat16(floats)` if the weights are bfloat16, and else `floats`."""
+    return _retyped(call, 2 if call.kinds[1].element == "bfloat16" else 1)
+
+
 @emits(types.void)
 def prefetch(call: Call) -> None:
     call.external("llvm.prefetch.p0", ir.VoidType(), call.address(of=I8), I32(0), I32(3), I32(1))
@@ -86,19 +122,26 @@ def prefetch(call: Call) -> None:
 
 @emits(VECTOR)
 def load(call: Call) -> Any:
-    """load(pointer) reads LANES floats. load(pointer, count, fill) reads at most `count`, and pads with `fill`."""
-    address = call.address(of=FLOATS)
-    if len(call.values) == 1:
-        return call.ir.load(address, align=4)
-    mask = call.first_lanes(call.scalar(1))
-    return call.external(f"llvm.masked.load.v{LANES}f32.p0", FLOATS, address, I32(4), mask, call.vector(2))
+    """load(pointer) reads LANES numbers as floats. load(floats, count, fill) reads at most `count`, and pads."""
+    element = call.kinds[0].element
+    if len(call.values) == 3:
+        address, mask = call.address(of=FLOATS), call.first_lanes(call.scalar(1))
+        return call.external(f"llvm.masked.load.v{LANES}f32.p0", FLOATS, address, I32(4), mask, call.vector(2))
+    stored = call.ir.load(call.address(of=ir.VectorType(call.kinds[0].stored, LANES)), align=1)
+    if element == "bfloat16":
+        return call.ir.bitcast(call.ir.shl(call.ir.zext(stored, INTS), INTS([16] * LANES)), FLOATS)
+    return call.ir.sitofp(stored, FLOATS) if element == "int8" else call.ir.fpext(stored, FLOATS)
 
 
 @emits(types.void)
 def store(call: Call) -> None:
-    """store(pointer, value) writes LANES floats. store(pointer, value, count) writes at most `count`."""
-    address, value = call.address(of=FLOATS), call.vector(1)
-    count = call.scalar(2) if len(call.values) == 3 else I64(LANES)
+    """store(pointer, value) writes LANES numbers. store(floats, value, count) writes at most `count`."""
+    value = call.vector(1)
+    if call.kinds[0].element == "bfloat16":
+        value = call.ir.fptrunc(value, ir.VectorType(BF16, LANES)) if _CONVERTS else _to_bfloat16(call, value)
+        call.ir.store(call.ir.bitcast(value, _HALVES), call.address(of=_HALVES), align=2)
+        return
+    address, count = call.address(of=FLOATS), call.scalar(2) if len(call.values) == 3 else I64(LANES)
     # A branch, because masked stores are slow on AMD processors.
     with call.ir.if_else(call.ir.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, partial):
         with whole:
@@ -110,21 +153,13 @@ def store(call: Call) -> None:
 
 @emits(types.UniTuple(VECTOR, 2))
 def load_two(call: Call) -> Any:
-    """Reads 2 * LANES weights as floats. Bfloat16 comes interleaved, so that a shift and a mask widen it.
-
-    An int16 stands for two 8-bit weights, which become the two halves of a lane: see `add_pair_products`.
-    """
-    # Without this, LLVM splits 512-bit vectors in two on Intel processors.
-    set.add(call.ir.function.attributes, f'"min-legal-vector-width"="{32 * LANES}"')
+    """Reads 2 * LANES weights as floats. Bfloat16 comes interleaved, so that a shift and a mask widen it."""
     if call.kinds[0].element == "bfloat16":
         pairs = call.ir.load(call.address(of=INTS), align=2)
         halves = call.ir.shl(pairs, INTS([16] * LANES)), call.ir.and_(pairs, INTS([-0x10000] * LANES))
         return cgutils.pack_array(call.ir, [call.ir.bitcast(half, FLOATS) for half in halves])
-    paired = call.kinds[0].element == "int16"
-    stored = ir.VectorType(I8, 2 * LANES) if paired else ir.VectorType(call.kinds[0].stored, LANES)
+    stored = ir.VectorType(call.kinds[0].stored, LANES)
     loaded = [call.ir.load(call.address(I64(offset), stored), align=2) for offset in (0, LANES)]
-    if paired:
-        return cgutils.pack_array(call.ir, [call.ir.bitcast(call.ir.sext(each, PAIRS), FLOATS) for each in loaded])
     return cgutils.pack_array(call.ir, [call.ir.fpext(each, FLOATS) for each in loaded])
 
 
@@ -182,31 +217,3 @@ def lane_sum(call: Call) -> Any:
 @emits(types.float32)
 def lane_max(call: Call) -> Any:
     return _fold(call, lambda left, right: call.pick(">", left, right))
-
-
-# Integers, which travel as the bits of floats, since there is only one type of vector
-
-
-@emits(types.void)
-def store_rounded(call: Call) -> None:
-    """Writes LANES values as int16, in the room of half as many floats."""
-    whole = call.external(f"llvm.rint.v{LANES}f32", FLOATS, call.vector(1))
-    halves = call.ir.trunc(call.ir.fptosi(whole, INTS), ir.VectorType(I16, LANES))
-    call.ir.store(halves, call.address(of=halves.type), align=4)
-
-
-@emits(VECTOR)
-def add_pair_products(call: Call) -> Any:
-    """Like fma(a, b, c), where a lane of `a` and `b` is two int16, and one of `c` an int32 that gains both products.
-
-    LLVM knows this pattern: it is one instruction with VNNI, and two with AVX2.
-    """
-    left, right = (call.ir.sext(call.ir.bitcast(call.vector(n), PAIRS), ir.VectorType(I32, 2 * LANES)) for n in (0, 1))
-    products = call.ir.mul(left, right)
-    even, odd = (call.ir.shuffle_vector(products, products, INTS(list(range(n, 2 * LANES, 2)))) for n in (0, 1))
-    return call.ir.bitcast(call.ir.add(call.ir.bitcast(call.vector(2), INTS), call.ir.add(even, odd)), FLOATS)
-
-
-@emits(VECTOR)
-def integers_to_floats(call: Call) -> Any:
-    return call.ir.sitofp(call.ir.bitcast(call.vector(0), INTS), FLOATS)

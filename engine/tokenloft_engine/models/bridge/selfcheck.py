@@ -44,7 +44,7 @@ def check(model: Model, ids: list[int], expected: Tensor, tolerance: float) -> N
                 actual.append(own.to("cpu", torch.float32, copy=True))
                 wanted.append(expected[start:end])
     if not (error := _typical_error(torch.cat(actual), torch.cat(wanted), model.generates)) <= tolerance:
-        raise ModelError(f"in the self-check, its output differs from transformers' own by {error:.1%}")
+        raise ModelError(f"in the self-check, its output differs from transformers' own by {error:.2%}")
 
 
 def _typical_error(actual: Tensor, expected: Tensor, are_logits: bool) -> float:

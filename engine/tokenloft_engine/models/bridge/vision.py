@@ -34,7 +34,9 @@ MODEL_TYPES = {
     "qwen2_vl": False,
     "qwen2_5_vl": False,
     "qwen3_vl": False,
+    "qwen3_vl_moe": False,
     "qwen3_5": False,
+    "qwen3_5_moe": False,
 }
 
 

@@ -63,7 +63,8 @@ class Packer:
     def _linear(self, name: str, module: Any) -> Callable[[Tensor], Tensor]:
         backend, weight = self._backend, module.weight.T if isinstance(module, Conv1D) else module.weight
         matrix = self._shared.get(module.weight) if module.bias is None else None
-        linear = Linear(backend, matrix or backend.pack(weight.detach(), module.bias), {name: len(weight)})
+        pack = backend.pack_vocabulary if module is self._head else backend.pack
+        linear = Linear(backend, matrix or pack(weight.detach(), module.bias), {name: len(weight)})
         if module is self._head:
             self.layers.append(head := Head(name, linear))
             return partial(_by_rows, lambda rows: head(rows, current_step().batch), backend.dtype)
@@ -79,7 +80,8 @@ class Packer:
 
     def _embedding(self, name: str, module: Any, scale: float) -> Callable[[Tensor], Tensor]:
         backend = self._backend
-        table = self._shared[module.weight] = self._shared.get(module.weight) or backend.pack(module.weight.detach())
+        table = self._shared.get(module.weight) or backend.pack_vocabulary(module.weight.detach())
+        self._shared[module.weight] = table
         tokens = TokenEmbedding(backend, name, table, scale) if module is self._tokens else None
         if tokens:
             self.layers.append(tokens)

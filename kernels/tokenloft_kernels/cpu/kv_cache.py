@@ -1,0 +1,59 @@
+"""The layout of the KV cache on the CPU, and the kernel that writes to it.
+
+A page holds PANEL tokens and is laid out as matmul panels, so both of attention's products reuse that kernel:
+    keys    [page][kv head][feature][token]
+    values  [page][kv head][feature // PANEL][token][feature % PANEL]
+In bfloat16 the products take their inputs in pairs, so two features of a key are adjacent, and two tokens of a value.
+"""
+
+from tokenloft_kernels.backend import AttentionSpec
+from tokenloft_kernels.cpu.blocking import PANEL
+from tokenloft_kernels.cpu.native import Share, native, portion
+from tokenloft_kernels.cpu.simd import Pointer, is_bfloat16
+
+PAGE_SIZE = PANEL
+
+
+def cached_sizes(spec: AttentionSpec) -> tuple[int, int]:
+    """The numbers that one head's key and value take. Keys are padded to whole pairs, and values to whole panels."""
+    return spec.head_size + spec.head_size % 2, -(-spec.head_size // PANEL) * PANEL
+
+
+@native
+def key_size(head_size: int) -> int:
+    return head_size + head_size % 2
+
+
+@native
+def value_size(head_size: int) -> int:
+    return (head_size + PANEL - 1) // PANEL * PANEL
+
+
+@native
+def _place(cache: Pointer, along: int, across: int) -> int:
+    """In a panel, where a product sums over `along`."""
+    return (along >> 1) * 2 * PANEL + 2 * across + (along & 1) if is_bfloat16(cache) else along * PANEL + across
+
+
+@native
+def store_tokens(
+    share: Share, kv: Pointer, slot_mapping: Pointer, keys: Pointer, values: Pointer, kv_heads: int, head_size: int
+) -> None:
+    for item in portion(share, share.rows * kv_heads):
+        head, row = divmod(item, share.rows)
+        page, token = divmod(slot_mapping[row], PAGE_SIZE)
+        new_key = kv + row * kv.stride + head * head_size
+        new_value = new_key + kv_heads * head_size
+        key = keys + page * keys.stride + head * key_size(head_size) * PAGE_SIZE
+        value = values + page * values.stride + head * value_size(head_size) * PAGE_SIZE
+        for feature in range(key_size(head_size)):
+            key[_place(keys, feature, token)] = new_key[feature] if feature < head_size else 0.0
+        # The other half of a last pair is multiplied by a weight of 0, so it must not hold a NaN from earlier use.
+        is_last = row + 1 == share.rows or slot_mapping[row + 1] != slot_mapping[row] + 1
+        clears_pair = is_bfloat16(values) and is_last and token % 2 == 0
+        for first in range(0, head_size, PANEL):
+            for lane in range(min(PANEL, head_size - first)):
+                at = first * PAGE_SIZE + _place(values, token, lane)
+                value[at] = new_value[first + lane]
+                if clears_pair:
+                    value[at + 1] = 0.0

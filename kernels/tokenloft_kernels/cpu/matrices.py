@@ -1,0 +1,151 @@
+"""Chooses the form in which the CPU keeps each matrix, and names the kernels of each form."""
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokenloft_kernels.backend import Experts, Matrix, MixedMatrix
+from tokenloft_kernels.cpu import amx, experts, integers, matmul, short_floats
+from tokenloft_kernels.cpu.bits import HAS_PAIR_PRODUCTS
+from tokenloft_kernels.cpu.blocking import PANEL, Kernel, Panels
+from tokenloft_kernels.cpu.memory import HugePages, activations
+from tokenloft_kernels.cpu.program import Packed, call_briefly, pack
+from tokenloft_kernels.formats import Fp8Weight, IntWeight, MixedWeight, Weight, concatenate, to_floats
+from tokenloft_kernels.quantize import quantized
+
+logger = logging.getLogger(__name__)
+
+
+class Products(IntEnum):
+    """The instructions that multiply activations by bfloat16 and FP8 weights."""
+
+    FLOAT32 = 0
+    BFLOAT16 = 1
+    AMX = 2
+
+
+class Form(NamedTuple):
+    linear: Kernel
+    grouped_linear: Kernel
+    lookup: Kernel
+    # For a form that takes its activations rounded or rearranged: the kernels that do so, and the words in a row.
+    prepare: Any = None
+    prepare_pairs: Any = None
+    prepared_width: Any = None
+
+
+def _form_of(module: ModuleType) -> Form:
+    form = Form(module.linear, experts.grouped(module.linear), module.lookup)
+    if not hasattr(module, "prepare"):
+        return form
+    return Form(*form[:3], module.prepare, experts.for_pairs(module.prepare), module.prepared_width)
+
+
+_FORMS = {
+    matmul.FloatPanels: _form_of(matmul),
+    short_floats.ShortFloatPanels: _form_of(short_floats),
+    integers.IntPanels: _form_of(integers),
+}
+
+
+@dataclass(frozen=True)
+class PanelMatrix(Matrix):
+    bias: Tensor  # zeros if the layer has none
+    panels: Panels
+    form: Form
+    argument: Packed  # `panels`, ready for a call
+
+    @classmethod
+    def of(cls, panels: Panels, bias: Tensor | None, outputs: int, inputs: int) -> "PanelMatrix":
+        bias = torch.zeros(outputs) if bias is None else bias.detach().to(torch.float32, copy=True)
+        return cls(panels.words, bias, outputs, inputs, panels, _FORMS[type(panels)], pack(panels))
+
+
+@dataclass(frozen=True)
+class PanelExperts(Experts):
+    whole: PanelMatrix  # one expert after another, each filled up to whole panels
+
+
+class Packer:
+    """Packs one model's matrices. `storage` is the dtype that was asked for, if any."""
+
+    def __init__(self, storage: torch.dtype | None, memory: HugePages, products: Products | None = None) -> None:
+        self._storage, self._memory = storage, memory
+        self._products = Products.FLOAT32 if storage in (torch.float32, torch.float16) else products
+        # Attention and adapters round to bfloat16 only in a model whose matrices round their inputs too.
+        self.uses_bfloat16 = False
+
+    def matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:
+        if not isinstance(weight, MixedWeight):
+            return PanelMatrix.of(self._panels(weight), bias, *weight.shape)
+        biases = [None] * len(weight.parts) if bias is None else bias.split([len(part) for part in weight.parts])
+        return MixedMatrix.of([self.matrix(*each) for each in zip(weight.parts, biases, strict=True)])
+
+    def experts(self, weights: Iterable[Weight], biases: Tensor | None) -> PanelExperts:
+        parts = list(weights)
+        count, (outputs, inputs) = len(parts), parts[0].shape
+        filled = torch.arange(outputs + -outputs % PANEL).clamp(max=outputs - 1) if outputs % PANEL else slice(None)
+        weight = concatenate([part[filled] for part in parts])
+        del parts
+        if isinstance(weight, MixedWeight):
+            logger.warning("The experts of a layer differ in their format or input order, so they are kept as floats.")
+            weight = to_floats(weight)
+        whole = PanelMatrix.of(
+            self._panels(weight), None if biases is None else biases[:, filled].flatten(), *weight.shape
+        )
+        return PanelExperts(whole.weight, whole.bias, outputs, inputs, count, whole)
+
+    def _panels(self, weight: Tensor | IntWeight | Fp8Weight) -> Panels:
+        if isinstance(weight, Tensor):
+            is_half = self._storage in (torch.bfloat16, torch.float16)
+            weight = weight.to(self._storage if is_half else weight.dtype if weight.itemsize == 2 else torch.float32)
+            if weight.dtype != torch.bfloat16:
+                return matmul.pack(weight, self._memory)
+        products = best_products() if self._products is None else self._products
+        self.uses_bfloat16 |= products >= Products.BFLOAT16
+        if isinstance(weight, IntWeight):
+            return integers.pack(weight, self._memory, self._storage == torch.float32 or not _integers_agree())
+        if isinstance(weight, Fp8Weight):
+            return short_floats.pack_fp8(weight, self._memory, not products, products == Products.AMX)
+        shortened = products and short_floats.pack_bfloat16(weight, self._memory, products == Products.AMX)
+        return shortened or matmul.pack(weight, self._memory)
+
+
+@cache
+def best_products() -> Products:
+    """The best that this processor has, and that gives the right result on it."""
+    for products, is_present in (Products.AMX, amx.usable()), (Products.BFLOAT16, HAS_PAIR_PRODUCTS):
+        tiles = products == Products.AMX
+        if is_present and _agrees(products.name, _sample(), short_floats.pack_bfloat16, tiles):
+            return products
+    return Products.FLOAT32
+
+
+@cache
+def _integers_agree() -> bool:
+    return _agrees("integer", quantized(_sample(), "int4"), integers.pack, False)
+
+
+def _sample() -> Tensor:
+    return torch.randn(70, 600, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+
+def _agrees(name: str, weight: Weight, pack_form: Callable[..., Panels], option: bool) -> bool:
+    """Compares a product with float64. Its rows are enough to reach every size of tile."""
+    matrix = PanelMatrix.of(pack_form(weight, HugePages(), option), None, *weight.shape)
+    x, form = _sample()[:63].float(), matrix.form
+    prepared, out = activations(len(x), form.prepared_width(matrix.panels)), activations(len(x), matrix.outputs)
+    call_briefly(form.prepare, len(x), x, matrix.argument, prepared, matrix.inputs)
+    call_briefly(form.linear, len(x), prepared, matrix.argument, 0, matrix.bias, out, matrix.outputs)
+    expected = x.double() @ to_floats(weight).double().T
+    if (error := float(((out - expected).norm(dim=1) / expected.norm(dim=1)).max())) <= 0.02:
+        return True
+    logger.error("This processor's %s products are off by %.1f%%. FALLING BACK to slower ones.", name, 100 * error)
+    return False

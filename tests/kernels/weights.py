@@ -1,0 +1,45 @@
+"""A random matrix in each quantized form, with the numbers that it stands for, worked out here in float64."""
+
+import torch
+
+from tokenloft_kernels import Factors, Fp8Weight, IntWeight
+
+E2M1_TWICE = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+# name: (bits, group, the groups in a block of two-level factors, has offsets, the type of the scales)
+INTEGERS = {
+    "4 bits": (4, 32, 0, False, torch.bfloat16),
+    "4 bits with two levels": (4, 32, 8, True, torch.float16),
+    "5 bits with offsets": (5, 128, 0, True, torch.float32),
+    "6 bits in groups of 16": (6, 16, 16, False, torch.float16),
+    "8 bits by row": (8, None, 0, False, torch.float32),
+    "levels, reordered": (4, 32, 0, False, torch.bfloat16),
+}
+FORMS = [*INTEGERS, "fp8 by block", "fp8 by row"]
+
+
+def _factors(outputs, inputs, group, block, dtype):
+    groups, columns = -(-inputs // group), torch.arange(inputs) // group
+    if not block:
+        coarse = (torch.randn(outputs, groups) / 50).to(dtype)
+        return Factors(coarse), coarse.double()[:, columns]
+    coarse = (torch.randn(outputs, -(-groups // block)) / 2000).to(dtype)
+    fine = torch.randint(-128, 128, (outputs, groups), dtype=torch.int8)
+    return Factors(coarse, fine, block), coarse.double()[:, columns // block] * fine[:, columns]
+
+
+def random_weight(form, outputs, inputs):
+    if form.startswith("fp8"):
+        values, group = (torch.randn(outputs, inputs) * 3).to(torch.float8_e4m3fn), 128 if "block" in form else inputs
+        scales, by_input = _factors(outputs, inputs, group, 0, torch.float32)
+        return Fp8Weight(values.view(torch.uint8), group, scales), values.double() * by_input
+    bits, group, block, has_offsets, dtype = INTEGERS[form]
+    codes, group = torch.randint(1 << bits, (outputs, inputs), dtype=torch.uint8), group or inputs
+    scales, by_input = _factors(outputs, inputs, group, block, dtype)
+    if has_offsets:
+        offsets, added = _factors(outputs, inputs, group, block, dtype)
+        return IntWeight(codes, bits, group, scales, offsets), codes * by_input + added
+    if form.startswith("levels"):
+        order, values = torch.randperm(inputs), torch.empty(outputs, inputs, dtype=torch.float64)
+        values[:, order] = torch.tensor(E2M1_TWICE)[codes.long()] * by_input
+        return IntWeight(codes, bits, group, scales, levels=E2M1_TWICE, input_order=order.int()), values
+    return IntWeight(codes, bits, group, scales), (codes.double() - 2 ** (bits - 1)) * by_input
