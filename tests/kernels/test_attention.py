@@ -65,7 +65,7 @@ def test_paged_attention(backend, spec, chunk):
 @pytest.mark.parametrize("spec", [AttentionSpec(6, 2, 64, 0.125), AttentionSpec(2, 1, 21, 0.2, window=301)])
 def test_cpu_16_bit_caches_are_close_stay_finite_and_ignore_chunking(products, tolerance, spec):
     torch.manual_seed(0)
-    backend = CpuBackend(threads=2, products=products)
+    backend = CpuBackend(products=products)
     backend.pack(torch.ones(1, 1).bfloat16())  # attention rounds as the model's matrices do
     (qkv,) = random_sequences(spec, [601])
     (whole,), (chunked,), (decoded,) = (attend_in_steps(backend, spec, [qkv], chunk) for chunk in (601, 7, 1))

@@ -30,7 +30,6 @@ MODEL_TYPES = {
     "gemma3": True,
     "idefics3": False,
     "llava": False,
-    "mistral3": False,
     "qwen2_vl": False,
     "qwen2_5_vl": False,
     "qwen3_vl": False,
