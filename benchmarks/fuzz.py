@@ -1,17 +1,19 @@
 """Coverage-guided fuzzing of the parsers, with atheris (pip install atheris) and a tiny model in this process.
 
-    python -m benchmarks.fuzz requests|adapters|tool-calls [--seconds 120]
+    python -m benchmarks.fuzz requests|images|management|adapters|tool-calls [--seconds 120]
 
-Requests and adapters go through the whole application, engine included. A finding is a 5xx, an error event, an
+All but the tool calls go through the whole application, engine included. A finding is a 5xx, an error event, an
 exception, or a reply that parses differently in pieces. Each is printed once, and any makes the exit status 1.
 """
 
 import argparse
 import asyncio
+import base64
 import io
 import json
 import os
 import random
+import re
 import sys
 import tempfile
 import time
@@ -19,11 +21,14 @@ import traceback
 import zipfile
 from collections import Counter
 from pathlib import Path
+from urllib.parse import quote, urlencode
 
 import atheris
 import httpx
+import transformers
 
-from tests import tiny
+from tests import tiny, tiny_vision
+from tests.tiny_encoders import save_encoder
 
 ODD_VALUES = [
     *(None, True, False, 0, 1, -1, 2, 329, 330, 2**31, 2**63, -(2**63), 10**30, 0.5, -0.0, 1e-320, 1e-40, 1e39, 1e308),
@@ -45,7 +50,28 @@ ITEMS = [
 ]
 SHORT = {"max_tokens": 3}
 TOOL = {"type": "function", "function": {"name": "f"}}
+PICTURE = tiny_vision.picture(4, 3)
+PNG = base64.b64encode(tiny_vision.file_of(PICTURE)).decode()
+IMAGE_URL = f"data:image/png;base64,{PNG}"
+BLOCKS = [
+    {"role": "user", "content": [{"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}]},
+    {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {"a": 1}}]},
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "4"}]},
+]
+
+
+def looking_at(part, field="messages"):
+    return {"model": "seer", field: [{"role": "user", "content": [part]}]}
+
+
 REQUESTS = [
+    ["messages", SHORT | {"model": "m", "system": "Hi", "messages": BLOCKS, "stop_sequences": ["x"], "stream": True}],
+    ["messages", SHORT | looking_at({"type": "image", "source": {"type": "base64", "media_type": "", "data": PNG}})],
+    ["messages/count_tokens", {"model": "m", "messages": BLOCKS, "tools": [{"name": "f", "input_schema": SCHEMA}]}],
+    ["chat/completions", SHORT | looking_at({"type": "image_url", "image_url": {"url": IMAGE_URL}})],
+    ["responses/input_tokens", looking_at({"type": "input_image", "image_url": IMAGE_URL}, "input")],
+    ["rerank", {"model": "ranker", "query": "owl", "documents": ["a", {"text": "b"}], "truncate_prompt_tokens": 9}],
+    ["completions", SHORT | {"prompt": "owl", "prompt_logprobs": 1, "return_token_ids": True, "bad_words": ["fox"]}],
     ["completions", SHORT | {"prompt": "the owl", "stop": ["x"], "logit_bias": {"9": 1}, "logprobs": 1, "echo": True}],
     ["completions", SHORT | {"prompt": [[9, 10]], "n": 2, "stream": True, "stream_options": {"include_usage": True}}],
     ["chat/completions", SHORT | {"messages": MESSAGES, "logprobs": True, "top_logprobs": 2, "stream": True}],
@@ -70,6 +96,28 @@ REQUESTS = [
     ["embeddings", {"input": ["the owl"], "dimensions": 8, "encoding_format": "base64"}],
     ["tokenize", {"messages": MESSAGES, "tools": [{"type": "function", "function": FUNCTION}]}],
     ["detokenize", {"tokens": [9]}],
+]
+ROLE = {"role": "member"}
+JOB = {"model": "m", "training_file": "FILE", "suffix": "a", "seed": 1, "metadata": {"a": "b"}}
+# [method, route, an id for the route's braces, the body or else the query]. Capitals stand for ids that exist.
+MANAGEMENT = [
+    ["POST", "fine_tuning/jobs", "", JOB | {"hyperparameters": {"n_epochs": 1, "batch_size": "auto"}}],
+    ["POST", "fine_tuning/jobs", "", JOB | {"method": {"type": "supervised", "supervised": {"hyperparameters": {}}}}],
+    ["GET", "fine_tuning/jobs", "", {"limit": 2, "after": "JOB", "metadata[a]": "b"}],
+    ["GET", "fine_tuning/jobs/{}/events", "JOB", {"limit": 2}],
+    ["GET", "fine_tuning/jobs/{}/checkpoints", "JOB", {"limit": 2}],
+    ["GET", "organization/requests/{}", "REQUEST", {}],
+    ["GET", "organization/users", "", {"limit": 2, "emails": "a@example.com"}],
+    ["POST", "organization/users/{}", "USER", {"role": "reader"}],
+    [
+        "POST",
+        "organization/invites",
+        "",
+        {"email": "b@a.example", "role": "reader", "projects": [ROLE | {"id": "P"}]},
+    ],
+    ["POST", "organization/projects/{}/users", "P", ROLE | {"user_id": "USER"}],
+    ["GET", "organization/usage/completions", "", {"start_time": 1, "group_by": "user_id", "user_ids": "a"}],
+    ["GET", "organization/billing", "", {"start_time": 1, "end_time": 2}],
 ]
 
 
@@ -98,7 +146,8 @@ def _places(node):
 
 
 class Application:
-    def __init__(self, folder):
+    def __init__(self, folder, *other_models):
+        """The other models are folders within `folder`, and answer to those names."""
         from django.core.management import call_command
 
         from tokenloft.asgi import application
@@ -109,16 +158,22 @@ class Application:
 
         self.model, self.statuses = tiny.save_model(folder / "model", "llama"), Counter()
         add_flags(parser := argparse.ArgumentParser())
-        flags = parser.parse_args([str(self.model), "--served-model-name", "m", "--kv-cache-tokens", "4096"])
+        os.chdir(folder)
+        others = [part for name in other_models for part in ("--model", name)]
+        flags = parser.parse_args([str(self.model), *others, "--served-model-name", "m", "--kv-cache-tokens", "4096"])
         call_command("migrate", verbosity=0)
-        accept_flag_keys(["key"], None)
+        accept_flag_keys(["key"], "admin")
         self._run = asyncio.new_event_loop().run_until_complete
         self._run(Service(settle_flags(vars(flags), {}), get_runtime()).start())
         transport = httpx.ASGITransport(application)
-        self._http = httpx.AsyncClient(transport=transport, base_url="http://fuzz/v1/", headers={"x-api-key": "key"})
+        self._http = httpx.AsyncClient(transport=transport, base_url="http://fuzz/v1/")
 
     def post(self, path, **options):
-        reply = self._run(asyncio.wait_for(self._http.post(path, **options), 60))
+        return self.request("POST", path, **options)
+
+    def request(self, method, path, **options):
+        key = "admin" if path.startswith("organization") else "key"
+        reply = self._run(asyncio.wait_for(self._http.request(method, path, headers={"x-api-key": key}, **options), 60))
         self.statuses[reply.status_code] += 1
         assert reply.status_code < 500, reply.json()["error"]["message"].partition(" req_")[0]
         assert not (reply.is_success and '"server_error"' in reply.text), "an error event"
@@ -131,7 +186,9 @@ class Requests:
     def __init__(self, folder):
         import msgspec
 
-        self.application = Application(folder)
+        tiny_vision.save(folder / "seer", "llava")
+        save_encoder(folder / "ranker", transformers.BertForSequenceClassification, num_labels=1)
+        self.application = Application(folder, "seer", "ranker")
         self.seeds = [json.dumps(each).encode() for each in REQUESTS]
         self.names = sorted({field for each in _subclasses(msgspec.Struct) for field in each.__struct_encode_fields__})
 
@@ -143,6 +200,60 @@ class Requests:
 
 def _subclasses(parent):
     return [each for child in parent.__subclasses__() for each in (child, *_subclasses(child))]
+
+
+class Images:
+    """An input is an image file."""
+
+    names = ()
+
+    def __init__(self, folder):
+        tiny_vision.save(folder / "seer", "qwen2_vl")
+        self.application = Application(folder, "seer")
+        modes = {"PNG": ("RGBA", "P", "I;16"), "JPEG": ("RGB", "CMYK"), "WEBP": ("RGBA",), "GIF": ("P",)}
+        self.seeds = [tiny_vision.file_of(PICTURE.convert(mode), kind) for kind in modes for mode in modes[kind]]
+
+    def run(self, data):
+        part = {"type": "image_url", "image_url": {"url": f"data:;base64,{base64.b64encode(data).decode()}"}}
+        self.application.post("chat/completions", json=looking_at(part) | {"max_tokens": 1})
+
+
+class Management:
+    """An input is one of MANAGEMENT. A job that is accepted is cancelled, since training is not the subject."""
+
+    def __init__(self, folder):
+        self.application = application = Application(folder)
+        from django.contrib.auth.models import User
+
+        User.objects.create_user("a", "a@example.com")
+        example = json.dumps({"messages": [{"role": role, "content": "Hi"} for role in ("user", "assistant")]})
+        file = application.post("files", data={"purpose": "fine-tune"}, files={"file": example.encode()}).json()["id"]
+        ids = {
+            "FILE": file,
+            "JOB": self._call("POST", "fine_tuning/jobs", json=JOB | {"training_file": file}).json()["id"],
+            "REQUEST": application.post("completions", json=SHORT | {"prompt": "a"}).json()["id"],
+            "USER": application.request("GET", "organization/users").json()["data"][-1]["id"],
+            "P": application.post("organization/projects", json={"name": "p"}).json()["id"],
+        }
+        seeds = (re.sub(r"\w+", lambda word: ids.get(word[0], word[0]), json.dumps(each)) for each in MANAGEMENT)
+        self.seeds = [seed.encode() for seed in seeds]
+        self.names = sorted({key for each in MANAGEMENT for _, key in _places(each) if isinstance(key, str)})
+
+    def run(self, data):
+        try:
+            method, route, identifier, fields = json.loads(data)
+            path = route.format(quote(str(identifier), safe="", errors="surrogatepass"))
+            query = urlencode(fields, doseq=True, errors="surrogatepass") if method == "GET" else ""
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+            return
+        if [method, route] in [each[:2] for each in MANAGEMENT]:
+            self._call(method, f"{path}?{query}" if query else path, content=json.dumps(fields))
+
+    def _call(self, method, path, **options):
+        reply = self.application.request(method, path, **options)
+        if reply.is_success and (method, path) == ("POST", "fine_tuning/jobs"):
+            self.application.post(f"{path}/{reply.json()['id']}/cancel")
+        return reply
 
 
 class Adapters:
@@ -193,7 +304,8 @@ class ToolCalls:
     application, names = None, ("name", "arguments", "parameters")
 
     def __init__(self, folder):
-        from tests.engine.test_parsers import REPLIES, parse
+        from tests.engine.replies import parse
+        from tests.engine.test_parsers import REPLIES
 
         self._parse, self._formats = parse, list({id(each): each for each, *_ in REPLIES}.values())
         self.seeds = [bytes([self._formats.index(each), 0, 4]) + reply.encode() for each, reply, *_ in REPLIES]
@@ -244,11 +356,17 @@ def fuzz(target_type, seconds, folder):
 
 
 if __name__ == "__main__":
-    targets = {"requests": Requests, "adapters": Adapters, "tool-calls": ToolCalls}
+    targets = {
+        "requests": Requests,
+        "images": Images,
+        "management": Management,
+        "adapters": Adapters,
+        "tool-calls": ToolCalls,
+    }
     command_line = argparse.ArgumentParser(description=__doc__)
     command_line.add_argument("target", choices=targets)
     command_line.add_argument("--seconds", type=float, default=120)
     chosen, scratch = command_line.parse_args(), Path(tempfile.mkdtemp(prefix="tokenloft-fuzz-"))
     os.environ.update(TOKENLOFT_HOME=str(scratch / "home"), DATABASE_URL="", REDIS_URL="", TOKENLOFT_STORAGE="")
-    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ.update(HF_HUB_OFFLINE="1", TOKENLOFT_EMAIL_URL="", TOKENLOFT_ALERT_WEBHOOK_URL="")
     fuzz(targets[chosen.target], chosen.seconds, scratch)

@@ -2,11 +2,12 @@
 
     python -m benchmarks.soak [--minutes 10]
 
-It needs PostgreSQL, Redis and nginx installed. The model is tiny and random, since the subject is all that surrounds
-it. Exits with 1 on an unexplained failure, growing memory, or a ledger that differs from what the clients counted.
+It needs PostgreSQL, Redis and nginx installed. The models are tiny and random, since the subject is all that surrounds
+them. Exits with 1 on an unexplained failure, growing memory, or a ledger that differs from what the clients counted.
 """
 
 import argparse
+import base64
 import json
 import random
 import sys
@@ -21,11 +22,13 @@ from statistics import median
 
 import httpx
 import psutil
+import transformers
 
-from tests import tiny
-from tests.e2e.server import bearer, eventually
+from tests import peft_loop, tiny, tiny_vision
+from tests.e2e.server import ADMIN_KEY, accepted, bearer, eventually
 from tests.production.programs import Nginx, Postgres, Redis, query
 from tests.production.replicas import Replica, worker
+from tests.tiny_encoders import save_encoder
 
 BUDGET = 20_000
 TENANTS = [{}, {}, {"requests_per_minute": 120}, {"concurrent_requests": 1}, {"tokens_per_day": BUDGET}]
@@ -53,6 +56,11 @@ class Clients:
         while not self.stop.wait(0.5):
             self._guarded(self._change_adapter, chance.choice(keys), chance.choice(folders), chance)
 
+    def keep_managing(self, key):
+        chance = random.Random(0)
+        while not self.stop.wait(2):
+            self._guarded(chance.choice([self._fine_tune, self._invite, self._explain]), key, chance)
+
     def _guarded(self, action, *arguments):
         try:
             self.endings.append(action(*arguments))
@@ -61,6 +69,8 @@ class Clients:
 
     def _ask(self, key, chance):
         body = {"model": chance.choice(["m", "m", "pet0", "pet1"]), "max_tokens": chance.choice([1, 8, 30, 30, 180])}
+        if chance.random() < 0.25:
+            return chance.choice([self._message, self._rerank, self._show_image])(key, chance)
         if chance.random() < 0.3:
             body["messages"] = [{"role": "user", "content": "the owl " * chance.randint(1, 5)}]
             reply = self.http.post("/v1/chat/completions", json=body, headers=bearer(key))
@@ -69,6 +79,51 @@ class Clients:
         body |= {"n": chance.choice([1, 1, 2]), "stream_options": {"include_usage": True}}
         with self.http.stream("POST", "/v1/completions", json=body, headers=bearer(key)) as reply:
             return _refusal(reply) or self._read(reply, hang_up_after=chance.choice([1, 5, None, None, None]))
+
+    def _message(self, key, chance):
+        body = {"model": "m", "max_tokens": 30, "messages": [{"role": "user", "content": "the owl"}]}
+        reply = self.http.post("/v1/messages", json=body, headers=bearer(key))
+        if refusal := _refusal(reply):
+            return refusal
+        usage = reply.json()["usage"]
+        prompt_tokens = usage["input_tokens"] + usage["cache_read_input_tokens"]
+        return self._count(reply, {"prompt_tokens": prompt_tokens, "completion_tokens": usage["output_tokens"]})
+
+    def _rerank(self, key, chance):
+        body = {"model": "ranker", "query": "the owl", "documents": ["hello " * n for n in range(chance.randint(1, 9))]}
+        reply = self.http.post("/v1/rerank", json=body, headers=bearer(key))
+        return _refusal(reply) or self._count(reply, reply.json()["usage"] | {"completion_tokens": 0})
+
+    def _show_image(self, key, chance):
+        file = base64.b64encode(tiny_vision.file_of(tiny_vision.picture(40, 24, chance.randrange(1000)))).decode()
+        part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{file}"}}
+        body = {"model": "seer", "max_tokens": 8, "messages": [{"role": "user", "content": [part]}]}
+        reply = self.http.post("/v1/chat/completions", json=body, headers=bearer(key))
+        return _refusal(reply) or self._count(reply, reply.json()["usage"])
+
+    def _fine_tune(self, key, chance):
+        """One job at a time."""
+        jobs = self.http.get("/v1/fine_tuning/jobs?limit=1", headers=bearer(key)).raise_for_status().json()["data"]
+        if jobs and jobs[0]["status"] == "failed":
+            raise RuntimeError(jobs[0]["error"])
+        if jobs and not jobs[0]["finished_at"]:
+            return "job running"
+        upload = {"data": {"purpose": "fine-tune"}, "files": {"file": json.dumps(peft_loop.chat("a", "b")).encode()}}
+        file = self.http.post("/v1/files", headers=bearer(key), **upload).raise_for_status().json()["id"]
+        reply = self.http.post("/v1/fine_tuning/jobs", json={"model": "m", "training_file": file}, headers=bearer(key))
+        return _refusal(reply) or "job created"
+
+    def _invite(self, key, chance):
+        path, admin = "/v1/organization", bearer(ADMIN_KEY)
+        body = {"email": f"{chance.getrandbits(64)}@example.com", "role": "reader"}
+        invite = self.http.post(f"{path}/invites", json=body, headers=admin).raise_for_status().json()
+        self.http.get(f"{path}/users", headers=admin).raise_for_status()
+        return _refusal(self.http.delete(f"{path}/invites/{invite['id']}", headers=admin)) or "invited"
+
+    def _explain(self, key, chance):
+        for request_id in list(self.answered)[-1:]:
+            self.http.get(f"/v1/organization/requests/{request_id}", headers=bearer(ADMIN_KEY)).raise_for_status()
+        return "explained"
 
     def _read(self, reply, hang_up_after):
         request_id, usage = reply.headers["x-request-id"], None
@@ -106,9 +161,10 @@ class Clients:
 def _refusal(reply):
     if reply.is_success:
         return None
-    code = json.loads(reply.read())["error"]["code"]
+    error = json.loads(reply.read())["error"]
+    code = error.get("code") or error["type"]  # Anthropic's errors have only a type
     # nginx cannot resend an upload that it has passed on, so one that meets a replica still loading is refused.
-    is_early_upload = (reply.request.url.path, code) == ("/v1/adapters", "model_loading")
+    is_early_upload = code == "model_loading" and reply.request.url.path in ("/v1/adapters", "/v1/fine_tuning/jobs")
     if reply.status_code not in (404, 429) and not is_early_upload:
         raise RuntimeError(f"{reply.status_code} {reply.text}")
     return f"{reply.status_code} {code}"
@@ -116,7 +172,7 @@ def _refusal(reply):
 
 def ledger_problems(url, clients, killed_at):
     columns = "request_id, outcome, prompt_tokens, generated_tokens, EXTRACT(EPOCH FROM started_at)::float"
-    rows = query(url, f"SELECT {columns} FROM usage_entry")
+    rows = query(url, f"SELECT {columns} FROM usage_entry WHERE kind IN ('completions', 'embeddings')")
     ledger = {request_id: rest for request_id, *rest in rows}
     unseen = ledger.keys() - clients.answered.keys() - clients.partial.keys()
     tokens = sum(prompt + generated for _, prompt, generated, _ in ledger.values())
@@ -124,6 +180,7 @@ def ledger_problems(url, clients, killed_at):
     print(f"Rows that no client saw, since nginx resent them after the kill: {len(unseen)}")
     tallies = query(url, "SELECT SUM(tokens) FROM usage_tally WHERE id ~ '^\\d+-\\d+/proj'")
     sums = query(url, "SELECT SUM(prompt_tokens + generated_tokens) FROM usage_rollup GROUP BY seconds")
+    [(with_training,)] = query(url, "SELECT SUM(prompt_tokens + generated_tokens) FROM usage_entry")
     [(budgeted,)] = query(
         url,
         "SELECT SUM(prompt_tokens + generated_tokens) FROM usage_entry "
@@ -139,8 +196,8 @@ def ledger_problems(url, clients, killed_at):
             name for name, seen in clients.partial.items() if name not in ledger or ledger[name][2] < seen
         ],
         "billed, and never seen": [name for name in unseen if not killed_at - 60 < ledger[name][3] < killed_at],
-        "budgets' tallies differ": tallies != [(tokens,)],
-        "roll-ups differ": sums != [(tokens,)] * 3,
+        "budgets' tallies differ": tallies != [(with_training,)],
+        "roll-ups differ": sums != [(with_training,)] * 3,
         "budget exceeded": budgeted > BUDGET,
     }
 
@@ -166,12 +223,20 @@ def soak(folder, seconds, stack):
 
     survivor, victim = (replica.ready() for replica in list(map(start_replica, nginx.replica_ports)))
     stack.enter_context(worker(folder / "worker", env))
+    tiny_vision.save(folder / "seer", "llava")
+    save_encoder(folder / "ranker", transformers.BertForSequenceClassification, num_labels=1)
+    for name in ("seer", "ranker"):
+        body = {"name": name, "source": str(folder / name)}
+        accepted(survivor.request("POST", "/v1/organization/models", ADMIN_KEY, json=body))
+    for replica in (survivor, victim):
+        eventually(lambda each=replica: len(accepted(each.request("GET", "/v1/models"))["data"]) == 3, 300)
     keys = [survivor.new_project(limits=limits)[1] for limits in TENANTS]
     clients, memory, killed_at = Clients(nginx), [], None
-    with ThreadPoolExecutor(len(keys) * CLIENTS_A_TENANT + 1) as threads, ExitStack() as ending:
+    with ThreadPoolExecutor(len(keys) * CLIENTS_A_TENANT + 2) as threads, ExitStack() as ending:
         ending.callback(clients.stop.set)
         work = [threads.submit(clients.keep_asking, key, seed) for seed, key in enumerate(keys * CLIENTS_A_TENANT)]
         work.append(threads.submit(clients.keep_changing_adapters, keys, adapters))
+        work.append(threads.submit(clients.keep_managing, keys[0]))
         started = time.time()
         while time.time() < started + seconds:
             time.sleep(1)
