@@ -187,3 +187,14 @@ def test_a_port_in_use_is_one_clear_line():
 def test_a_url_that_is_too_long_gets_a_json_400(server):
     reply = server.http.get("/facts?" + "a" * 20_000)
     assert (reply.status_code, "too long" in reply.json()["error"]["message"]) == (400, True)
+
+
+def test_head_and_http_1_0_get_no_chunks(server):
+    with server.connect(b"HEAD /release HTTP/1.1\r\n\r\nGET /release HTTP/1.0\r\n\r\n") as connection:
+        head, second_head, body = read_to_the_end(connection).split(b"\r\n\r\n")
+    assert (head[:12], second_head[:12], body) == (b"HTTP/1.1 200", b"HTTP/1.0 200", b"{}")
+
+
+def test_a_line_break_in_a_header_cannot_split_the_reply(server):
+    reply = server.http.get("/split")
+    assert (reply.status_code, "forged" in reply.headers) == (500, False)

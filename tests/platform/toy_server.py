@@ -52,6 +52,9 @@ async def application(scope, receive, send):
             await piece(send, b"partial")
             if how == "fail-after":
                 raise RuntimeError("after the headers")
+        case "split":
+            await send({"type": "http.response.start", "status": 200, "headers": [(b"a", b"b\r\nforged: c")]})
+            await piece(send, b"", more=False)
         case "refuse":
             await send_error(send, ApiError(413, "Too large."))
         case "count" | "count-later" as when:

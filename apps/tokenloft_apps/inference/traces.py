@@ -57,7 +57,7 @@ class RequestTrace:
     @staticmethod
     def _operation(call: Call) -> str:
         if call.kind != "completions":
-            return call.kind
+            return "rerank" if call.prompt_field == "documents" else call.kind
         return "text_completion" if call.prompt_field == "prompt" else "chat"
 
     @staticmethod
@@ -71,6 +71,8 @@ class RequestTrace:
             "tokenloft.base_model": call.target.base.name,
             "tokenloft.outcome": run.stopwatch.outcome or "cancelled",
         }
+        if call.reply_id:
+            found["gen_ai.response.id"] = call.reply_id
         if call.kind == "completions":
             found |= {
                 "gen_ai.request.choice.count": call.choices,

@@ -143,3 +143,22 @@ def test_first_run_credentials_are_made_once(project, actor):
     assert second == Credentials(admin_key=second.admin_key)
     assert refusal(second.admin_key) == FORBIDDEN
     assert first_run_credentials(api_key=True, admin_key=True) == Credentials()
+
+
+async def test_a_burst_shares_one_lookup(issue, monkeypatch):
+    headers, looked_up = [(b"x-api-key", (await asyncio.to_thread(issue)).value.encode())], []
+    look_up = authentication.look_up
+    monkeypatch.setattr(authentication, "look_up", lambda digest: looked_up.append(digest) or look_up(digest))
+    await asyncio.gather(*(authentication.identify(headers) for _ in range(50)))
+    assert len(looked_up) == 1
+
+
+def test_an_unchanged_key_is_not_built_again_and_any_change_elsewhere_shows(issue, project, monkeypatch):
+    monkeypatch.setattr(authentication, "FRESH_SECONDS", 0)
+    value = issue().value
+    caller(value)
+    assert caller(value) is caller(value)
+    type(project).objects.update(weight=7)
+    assert caller(value).weight == 7
+    ApiKey.objects.update(revoked_at=timezone.now())
+    assert refusal(value) == INVALID

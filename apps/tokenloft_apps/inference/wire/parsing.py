@@ -17,7 +17,7 @@ MAX_DEPTH = 64
 MAX_VALUES = 2**21
 MAX_NODES = 2**19  # arrays, objects and objects' fields
 _LARGE = 32 * 2**10  # bytes worth a trip to another thread
-_VALUE_BYTES, _NODE_BYTES = 40, 100  # as Python's objects
+_VALUE_BYTES, _STRING_BYTES, _NODE_BYTES = 40, 50, 100  # as Python's objects; a string is a value too
 _PLACE = re.compile(r"(?P<cause>.*) - at `(?:key` in `)?\$\.(?P<path>(?P<field>\w+).*)`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
 
@@ -50,7 +50,9 @@ def _parsed_size(data: bytes) -> int:
             raise ApiError(413, message, code="body_too_large")
     # One emoji makes Python store every character of its string in four bytes.
     character_bytes = 1 if data.isascii() and b"\\u" not in data else 4
-    return len(data) * character_bytes + shape.values * _VALUE_BYTES + shape.nodes * _NODE_BYTES
+    strings = min(data.count(b'"') // 2, shape.values)
+    objects = shape.values * _VALUE_BYTES + strings * _STRING_BYTES + shape.nodes * _NODE_BYTES
+    return len(data) * character_bytes + objects
 
 
 def _decode(data: bytes) -> Any:
