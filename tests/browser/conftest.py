@@ -38,6 +38,7 @@ def server(browser, home, checkpoints, issuer):
         "TOKENLOFT_OIDC_ISSUER": issuer,
         "TOKENLOFT_OIDC_CLIENT_ID": "loft",
         "TOKENLOFT_OIDC_CLIENT_SECRET": "secret",
+        "TOKENLOFT_TRAINING_NICENESS": "0",  # at the usual 19, a job would get no time on a busy machine
     }
     with serve(home, checkpoints("llama"), "--kv-cache-tokens", 4096, env=env) as server:
         yield server

@@ -29,12 +29,12 @@ def points(page):
 
 
 def test_a_job_is_watched_to_its_end_and_tried_and_another_is_cancelled(page):
-    start_job(page, [LINE] * 400, epochs=3)
+    start_job(page, [LINE] * 20, epochs=3)
     expect(page.locator("#last-loss")).to_contain_text("at step", timeout=TRAINING_MILLISECONDS)
     summary = page.locator("#job-summary")
     expect(summary.locator(".badge")).to_have_text("succeeded", timeout=TRAINING_MILLISECONDS)
-    expect(page.locator("#last-loss")).to_contain_text("at step 1200")
-    assert points(page) == 1200
+    expect(page.locator("#last-loss")).to_contain_text("at step 60")
+    assert points(page) == 60
     expect(page.get_by_role("link", name="Cancel job")).to_have_count(0)
 
     with page.expect_download() as metrics:
