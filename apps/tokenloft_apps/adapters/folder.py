@@ -164,7 +164,10 @@ class TrainerFolder:
         listed = generation.get("eos_token_id")
         tokens = list(listed) if isinstance(listed, list) else [] if listed is None else [listed]
         if not all(type(token) is int and 0 <= token < self._base.vocab_size for token in tokens):
-            raise AdapterError(f"eos_token_id in {files.GENERATION_FILE} is not in the base model's vocabulary.")
+            raise AdapterError(
+                f"eos_token_id in {files.GENERATION_FILE} must be integers below {self._base.vocab_size}, "
+                f"not {str(listed)[:80]}."
+            )
         if eos_token is not None:
             if (token := self._base.pretrained.get_vocab().get(eos_token)) is None:
                 raise AdapterError(f"The adapter's eos_token {eos_token[:40]!r} is not in the base model's vocabulary.")

@@ -16,6 +16,7 @@ class StoredResponse(models.Model):
     input_items = models.BinaryField()
     digest = models.CharField(max_length=64, db_default="", db_index=True)  # of the whole input and the output
     size = models.PositiveBigIntegerField(db_default=0)  # of both documents
+    earlier_size = models.PositiveBigIntegerField(db_default=0)  # of all the rows that `previous` leads to
     is_deleted = models.BooleanField(db_default=False)  # only its items remain, for the responses that continue it
 
     def __str__(self) -> str:

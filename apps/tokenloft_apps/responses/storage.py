@@ -12,15 +12,17 @@ from datetime import datetime, timedelta
 import msgspec
 from django.conf import settings
 from django.db import transaction
-from django.db.models import F, QuerySet
+from django.db.models import F, QuerySet, Sum
 from django.utils import timezone
 
 from tokenloft_apps.inference.calls.base import Json
+from tokenloft_apps.inference.wire.parsing import invalid
 from tokenloft_apps.responses.models import StoredBytes, StoredResponse
 from tokenloft_apps.tenants import quotas
 
 _RESPONSE_ID = re.compile(r"resp_[0-9a-f]{32}")
 _ITEM_ID = re.compile(r"[a-z]+_(?P<response>[0-9a-f]{32})(?P<side>[io])\d+")
+_IDS_IN_A_QUERY = 500
 _PREFIXES_TRIED = 500  # a turn that adds more items than this is stored with a copy of the earlier ones
 
 # The rows of a conversation, oldest first. One statement sees one state, even while they are being deleted.
@@ -61,8 +63,13 @@ def save(project_id: str, response: Json, input_items: list[Json]) -> None:
     document = msgspec.json.encode(response)
     with transaction.atomic(savepoint=False):
         require_room(_lock(project_id), 1)
-        matches = _kept(project_id).filter(digest__in=lengths).values_list("digest", "id")
-        shared, previous_id = max(((lengths[digest], row_id) for digest, row_id in matches), default=(0, None))
+        matches = _kept(project_id).filter(digest__in=lengths).annotate(total=F("earlier_size") + F("size"))
+        found = matches.values_list("digest", "id", "total")
+        shared, previous_id, earlier_size = max(
+            ((lengths[digest], row_id, total) for digest, row_id, total in found), default=(0, None, 0)
+        )
+        if earlier_size > _most_read():  # one copy of the items starts a new chain of rows
+            shared, previous_id, earlier_size = 0, None, 0
         own_items = msgspec.json.encode(input_items[shared:])
         row = StoredResponse.objects.create(
             id=response["id"],
@@ -72,6 +79,7 @@ def save(project_id: str, response: Json, input_items: list[Json]) -> None:
             input_items=own_items,
             digest=digests[-1] if digests else "",
             size=len(document) + len(own_items),
+            earlier_size=earlier_size,
         )
         _count(project_id, row.size)
 
@@ -96,9 +104,15 @@ def find(project_id: str | None, response_id: str) -> tuple[Json, list[Json]] | 
 
 def find_items(project_id: str | None, item_ids: Collection[str]) -> Iterator[Json]:
     """Those that exist."""
-    for digits in {match["response"] for match in map(_ITEM_ID.fullmatch, item_ids) if match}:
-        if row := _matching(project_id, f"resp_{digits}").first():
+    owners = sorted({f"resp_{match['response']}" for match in map(_ITEM_ID.fullmatch, item_ids) if match})
+    size = 0
+    for start in range(0, len(owners), _IDS_IN_A_QUERY):
+        rows = _kept(project_id or "").filter(id__in=owners[start : start + _IDS_IN_A_QUERY])
+        if (size := size + rows.aggregate(size=Sum("size", default=0))["size"]) > _most_read():
+            raise invalid("input", f"it refers to items of responses that take over {_most_read():,} bytes in all.")
+        for row in rows.iterator():
             items = msgspec.json.decode(row.input_items) + msgspec.json.decode(row.response, type=_Remains).output
+            digits = row.id.removeprefix("resp_")
             yield from (item for item in items if digits in item["id"] and item["id"] in item_ids)
 
 
@@ -146,6 +160,11 @@ def _prefix_digests(items: Iterable[Json]) -> Iterator[str]:
             essence["content"] = [part | {"logprobs": None} for part in item["content"]]
         running.update(msgspec.json.encode(essence, order="sorted"))
         yield running.hexdigest()
+
+
+def _most_read() -> int:
+    """The bytes of other rows that one request may make the server read. Their settings can be large too."""
+    return int(3 * settings.MAX_INFERENCE_BYTES)
 
 
 def _lock(project_id: str) -> int:

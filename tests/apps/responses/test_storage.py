@@ -21,13 +21,13 @@ def message(response_id, place, text):
     return {"id": storage.item_id("msg", response_id, place), "type": "message", "content": [{"text": text}]}
 
 
-def turn(project, text, previous=None):
+def turn(project, text, previous=None, instructions="secret"):
     """Stores a response to `text`, and returns its id."""
     response_id, earlier = f"resp_{next(_numbers):032x}", []
     if previous:
         response, items = storage.find(project.id, previous)
         earlier = items + response["output"]
-    response = {"id": response_id, "instructions": "secret", "output": [message(response_id, "o0", "ok")]}
+    response = {"id": response_id, "instructions": instructions, "output": [message(response_id, "o0", "ok")]}
     storage.save(project.id, response, [*earlier, message(response_id, "i0", text)])
     return response_id
 
@@ -67,6 +67,24 @@ def test_a_forked_conversation_can_be_deleted_in_any_order(project, order):
         assert {each: texts(project, each) for each in ids if storage.find(project.id, each)} == expected
         assert sum(b"secret" in bytes(row.response) for row in StoredResponse.objects.all()) == len(expected)
         assert bool(bytes_in_rows(project)) == bool(expected)
+
+
+def test_one_request_reads_a_bounded_number_of_bytes(project, settings):
+    settings.MAX_INFERENCE_BYTES = 4000
+    ids = [None]
+    for number in range(9):
+        ids.append(turn(project, str(number), ids[-1], instructions="x" * 3000))
+    assert [row.previous_id is None for row in StoredResponse.objects.order_by("id")] == [
+        True,
+        False,
+        False,
+        False,
+    ] * 2 + [True]
+    assert texts(project, ids[-1])[::2] == list(map(str, range(9)))
+    outputs = [storage.item_id("msg", each, "o0") for each in ids[1:]]
+    assert {item["id"] for item in storage.find_items(project.id, outputs[:2])} == set(outputs[:2])
+    with pytest.raises(ApiError, match="over 12,000 bytes"):
+        list(storage.find_items(project.id, outputs))
 
 
 def test_a_response_is_gone_after_its_days_even_before_the_sweep(project, settings):

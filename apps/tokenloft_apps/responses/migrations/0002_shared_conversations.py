@@ -34,6 +34,11 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="storedresponse",
+            name="earlier_size",
+            field=models.PositiveBigIntegerField(db_default=0),
+        ),
+        migrations.AddField(
+            model_name="storedresponse",
             name="is_deleted",
             field=models.BooleanField(db_default=False),
         ),
