@@ -102,6 +102,27 @@ def test_a_leaked_key_is_found_and_its_value_reaches_no_url(page, twins):
     assert value[14:] not in str(urls)
 
 
+def test_a_keys_row_and_the_audit_log_leave_nothing_out(page, manage):
+    project = manage("projects", name="candid")["id"]
+    manage(f"projects/{project}/api_keys", name="idle", models=[], expires_in_seconds=3600)
+    manage(f"projects/{project}", weight=4)
+    keys = f"/admin/tenants/apikey/?project_id={project}"
+    page.goto(keys)
+    click(page, "Rotate")
+    page.get_by_label("The old value stops working").select_option(label="In a day")
+    click(page, "Rotate")
+    page.goto(keys)
+    expect(row(page, "idle")).to_contain_text(
+        re.compile("expires.*old value works until.*may use no model.*admin", re.S)
+    )
+    click(page, "Revoke", "Revoke")
+    page.goto(f"/admin/tenants/auditevent/?project_id={project}")
+    expect(row(page, "Project changed")).to_contain_text("1.0 → 4")
+    page.get_by_label("Search", exact=True).fill("revoked")
+    page.keyboard.press("Enter")
+    expect(row(page, "candid")).to_have_text([re.compile("Key revoked.*idle", re.S)])
+
+
 def test_the_playground_bills_the_project_that_it_shows_once(page, server, twins):
     (_, first_key, first_label), (_, second_key, second_label) = twins
 

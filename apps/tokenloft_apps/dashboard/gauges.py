@@ -3,11 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from django.conf import settings
 from django.http import HttpRequest
+from django.template.defaultfilters import filesizeformat
 from django.utils.safestring import SafeString
 
+from tokenloft_apps.adapters import services as adapter_services
+from tokenloft_apps.batches import files
 from tokenloft_apps.dashboard import cells
 from tokenloft_apps.dashboard.base import is_operator
+from tokenloft_apps.responses import storage
 from tokenloft_apps.tenants.authentication import caller_of
 from tokenloft_apps.tenants.models import ApiKey, Project
 from tokenloft_apps.usage import rates
@@ -60,6 +65,15 @@ def gauges_of(owner: ApiKey | Project) -> list[Gauge]:
             used = in_use["key" if isinstance(owner, ApiKey) else "project", name]
             gauges.append(Gauge(owner, round(used), limit, _RATE_UNITS[name]))
     return [*gauges, *budget_gauges([owner])]
+
+
+def storage_gauges(project: Project) -> list[Gauge]:
+    quotas = {
+        "in files": (files.stored_bytes, settings.MAX_FILE_BYTES_PER_PROJECT),
+        "in adapters": (adapter_services.stored_bytes, settings.MAX_ADAPTER_BYTES_PER_PROJECT),
+        "in stored responses": (storage.bytes_held, settings.MAX_RESPONSE_BYTES_PER_PROJECT),
+    }
+    return [Gauge(project, held(project.id), limit, unit, filesizeformat) for unit, (held, limit) in quotas.items()]
 
 
 def spend_warning(request: HttpRequest, *owners: ApiKey | Project) -> str | None:

@@ -19,8 +19,8 @@ from tokenloft_apps.errors import ApiError
 from tokenloft_apps.registry import replicas
 from tokenloft_apps.registry.models import Replica, ServedModel
 from tokenloft_apps.registry.replicas import SERVER_ID
-from tokenloft_apps.registry.runtime import DISABLED, ModelStatus
 from tokenloft_apps.registry.services import served_status, status_of
+from tokenloft_apps.registry.statuses import DISABLED, ModelStatus
 
 logger = logging.getLogger(__name__)
 

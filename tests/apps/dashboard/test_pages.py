@@ -96,6 +96,44 @@ def test_each_limit_has_a_bar(operator, issue, project, actor):
     }
 
 
+def test_a_projects_page_shows_its_own_storage(member, project, actor, settings):
+    settings.MAX_ADAPTER_BYTES_PER_PROJECT = 10
+    store_adapter(project, "own"), store_adapter(services.create_project(actor, name="other"), "theirs")
+    text = member.get(f"{PROJECTS}{project.id}/change/").text.replace("\N{NO-BREAK SPACE}", " ")
+    assert dict(re.findall(r'aria-label="([^"]+)" aria-valuenow="(\d+)"', text)) == {
+        "0 bytes of 20.0 GB in files": "0",
+        "9 bytes of 10 bytes in adapters": "90",
+        "0 bytes of 10.0 GB in stored responses": "0",
+    }
+
+
+def test_an_older_form_reactivates_nobody_and_lifts_no_limit(operator, member, issue, actor):
+    def opened(url):
+        return {"seen": operator.get(url).context["adminform"].form.seen()}
+
+    user, key = member.user, issue().key
+    user_page, key_page = f"{USERS}{user.pk}/change/", f"{KEYS}{key.id}/change/"
+    user_form = opened(user_page) | {"username": "member", "is_active": "on", "projects": key.project_id}
+    key_form = opened(key_page) | {"scopes": key.scopes}
+    users.update_user(actor, user, is_active=False)
+    users.set_membership(actor, key.project, user, False)
+    services.update_key(actor, key, tokens_per_day=5, allowed_models=[], scopes=["usage"])
+    operator.post(user_page, user_form | {"email": "new@example.com"})
+    operator.post(key_page, key_form | {"name": "renamed"})
+    user.refresh_from_db(), key.refresh_from_db()
+    assert (user.email, user.is_active, user.projects.count()) == ("new@example.com", False, 0)
+    assert (key.name, key.tokens_per_day, key.allowed_models, key.scopes) == ("renamed", 5, [], ["usage"])
+
+
+def test_a_project_takes_no_name_that_is_taken_and_no_unknown_model(operator, project):
+    ServedModel.objects.create(name="llama")
+    fields = {"name": " TEAM", "weight": 1, "model_mode": "deny_list", "model_ids": "lama"}
+    assert operator.post(f"{PROJECTS}add/", fields).context["adminform"].form.errors == {
+        "name": ["Another project has this name."],
+        "model_ids": ["This project has no model or adapter “lama”. Did you mean “llama”?"],
+    }
+
+
 def test_a_spend_limit_warns_while_a_model_has_no_price(operator, project):
     def save(url, **fields):
         return "These have none: free." in operator.post(url, fields, follow=True).text

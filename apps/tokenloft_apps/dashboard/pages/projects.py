@@ -116,7 +116,7 @@ class ProjectAdmin(ProjectAdminBase):
     def panel(self, request: HttpRequest, row: Project) -> str:
         unknown = sorted(set(row.model_ids) - model_names.known_to(row)) if is_operator(request) else []
         context = {
-            "groups": {"Use of its limits": gauges.gauges_of(row)},
+            "groups": {"Use of its limits": gauges.gauges_of(row), "Storage": gauges.storage_gauges(row)},
             "usage": f"project_id={row.id}",
             "project": row,
             "memberships": row.memberships.select_related("user").order_by("user__username"),

@@ -4,7 +4,7 @@ document.addEventListener("change", ({ target }) => {
   if (!target.matches("[data-max-bytes]")) return;
   const bytes = [...target.files].reduce((sum, file) => sum + file.size, 0);
   const limit = Number(target.dataset.maxBytes);
-  const advice = `These files exceed the limit of ${limit.toLocaleString()} bytes. Leave out optimizer state and checkpoints.`;
+  const advice = `These files exceed the limit of ${limit.toLocaleString()} bytes. ${target.dataset.advice ?? ""}`;
   target.setCustomValidity(bytes > limit ? advice : "");
   target.reportValidity();
 });
