@@ -10,7 +10,8 @@ import pytest
 from tests import tiny
 from tests.e2e.server import ADMIN_KEY, accepted, eventually, refusal
 from tests.production.programs import query
-from tests.production.replicas import ENDLESS, Replica
+from tests.production.replicas import ENDLESS, Replica, manage
+from tests.production.test_logins import PASSWORD, Visitor
 
 MODELS = "/v1/organization/models"
 PROMPT = list(range(10, 30))
@@ -87,6 +88,23 @@ def test_an_adapter_is_uploaded_and_used_through_a_replica_without_its_model(clu
     assert accepted(cluster.one.upload("far-pet", tmp_path, key, base_model="far"))["base_model"] == "far"
     assert accepted(cluster.one.request("GET", "/v1/adapters/far-pet", key))["status"] == "ready"
     assert cluster.one.scores("far-pet", key) == pytest.approx(expected, abs=0.05)
+
+
+@pytest.mark.slow
+def test_the_dashboards_upload_is_passed_on_with_its_login(cluster, far, tmp_path):
+    project, key = cluster.one.new_project()
+    creation = f"User.objects.create_superuser('uploader', password={PASSWORD!r})"
+    assert manage(cluster.one.home, cluster.env, "shell", "--command", creation).stderr == ""
+    visitor, path = Visitor(cluster), "/admin/adapters/adapter/add/"
+    visitor.send(cluster.one, "/admin/login/")
+    visitor.send(cluster.one, "/admin/login/", data={"username": "uploader", "password": PASSWORD})
+
+    tiny.save_adapter(tmp_path, far)
+    form = visitor.hidden_fields(cluster.one, path) | {"name": "by-hand", "project": project, "base_model": "far"}
+    files = [("upload", (each.name, each.read_bytes())) for each in tmp_path.glob("adapter_*")]
+    listing = visitor.send(cluster.one, path, data=form, files=files).headers["location"]
+    assert "“by-hand” is ready" in visitor.send(cluster.one, listing).text
+    accepted(cluster.one.ask(key, model="by-hand"))
 
 
 def test_a_batch_runs_where_its_model_is(cluster, far):
