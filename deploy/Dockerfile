@@ -16,7 +16,7 @@ FROM base AS runtime
 ENV HOME=/data TOKENLOFT_HOME=/data/tokenloft TOKENLOFT_HOST=0.0.0.0 TOKENLOFT_LOG_FORMAT=json
 RUN useradd --uid 10001 --user-group --home-dir /data --no-create-home tokenloft \
     && install -d -o tokenloft -g tokenloft /data
-COPY requirements/base.txt requirements/s3.txt /opt/requirements/
+COPY requirements/base.txt requirements/s3.txt requirements/otel.txt /opt/requirements/
 WORKDIR /data
 VOLUME /data
 EXPOSE 8000
@@ -30,7 +30,7 @@ ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
-RUN pip install -r /opt/requirements/base.txt -r /opt/requirements/s3.txt
+RUN pip install -r /opt/requirements/base.txt -r /opt/requirements/s3.txt -r /opt/requirements/otel.txt
 COPY --from=wheel /wheel /opt/wheel
 RUN pip install --no-deps /opt/wheel/*.whl
 USER 10001:10001
@@ -38,7 +38,7 @@ USER 10001:10001
 FROM runtime AS cpu
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --no-deps --index-url "$TORCH_INDEX" "$(grep '^torch==' /opt/requirements/base.txt)" \
-    && pip install -r /opt/requirements/base.txt -r /opt/requirements/s3.txt
+    && pip install -r /opt/requirements/base.txt -r /opt/requirements/s3.txt -r /opt/requirements/otel.txt
 COPY --from=wheel /wheel /opt/wheel
 RUN pip install --no-deps /opt/wheel/*.whl
 USER 10001:10001

@@ -31,7 +31,7 @@ class Replica(Server):
         home.mkdir(exist_ok=True)
         self.home, port = home, port or free_port()
         command = [*program, "serve", model, "--served-model-name", "m", "--port", port, "--kv-cache-tokens", 4096]
-        command += ["--api-key", KEY, "--admin-key", ADMIN_KEY, *flags]
+        command += ["--dtype", "float32", "--api-key", KEY, "--admin-key", ADMIN_KEY, *flags]
         super().__init__(_start(command, home, env, log := home / f"{port}.log"), port, log)
 
     def __enter__(self):

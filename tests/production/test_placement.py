@@ -9,7 +9,6 @@ import pytest
 
 from tests import tiny
 from tests.e2e.server import ADMIN_KEY, accepted, eventually, refusal
-from tests.production.programs import query
 from tests.production.replicas import ENDLESS, Replica, manage
 from tests.production.test_logins import PASSWORD, Visitor
 
@@ -52,8 +51,8 @@ def test_a_request_is_answered_by_the_holder_and_counted_once(cluster, far):
     refusal(cluster.one.ask(key, model="far"), 429)
 
     assert cluster.ledger(project) == [("completed", 20, 0), ("completed", 4, 5)]
-    groups = "SELECT r.group FROM usage_entry e JOIN operations_replica r ON r.id = server_id WHERE request_id = %s"
-    assert query(cluster.url, groups, reply.headers["x-request-id"]) == [("two",)]
+    record = accepted(cluster.one.request("GET", f"/v1/organization/requests/{reply.headers['x-request-id']}", key))
+    assert record["replica"].endswith(f":{cluster.two.port}")
     assert ("far" in in_memory(cluster.one), "far" in in_memory(cluster.two)) == (False, True)
     assert accepted(cluster.one.request("GET", f"{MODELS}/far", ADMIN_KEY))["status"] == "ready"
 
