@@ -14,6 +14,7 @@ from tokenloft_engine.text.tools import Schema, alternatives, is_plain_string, k
 
 _MAX_DEPTH = 5  # values nested deeper are JSON, which also ends the walk of a recursive schema
 _MAX_SIZE = 2**20  # characters of grammar, after which all further arguments are JSON
+_MAX_SCHEMA = 2**16  # characters; a larger one is not split, since each part would repeat its definitions
 _KEY = regex.compile(r"[\w.$@-]{1,200}")
 _OTHER_REFERENCE = regex.compile(r'"\$ref": "(?!#/\$defs/|#/definitions/)')
 
@@ -26,12 +27,13 @@ class ArgumentGrammar:
     def expression(self) -> str:
         lark, style, root = self._lark, self._style, self._root
         # A part of a schema is compiled with the root's definitions, so it cannot refer to anything else.
-        can_be_split = not _OTHER_REFERENCE.search(json.dumps(root))
+        written = json.dumps(root)
+        can_be_split = len(written) <= _MAX_SCHEMA and not _OTHER_REFERENCE.search(written)
         if isinstance(style, TaggedArguments) and can_be_split and (tagged := self._tagged(style)) is not None:
             return tagged
         if isinstance(style, LiteralArguments):
-            if can_be_split and (written := self._literal_object(style, root, 0)):
-                return written
+            if can_be_split and (native := self._literal_object(style, root, 0)):
+                return native
             if style.brackets != "{}":
                 return f"{literal(style.brackets[0])} {lark.json(root)} {literal(style.brackets[1])}"
         return lark.json(root)
@@ -66,6 +68,8 @@ class ArgumentGrammar:
         lark, separator = self._lark, literal(style.separator)
         first = others = literal(style.brackets[1])  # what may follow the opening bracket, and what an argument
         for key in reversed(sorted(properties, key=str.lower) if style.sorts_keys else properties):
+            if lark.size > _MAX_SIZE:
+                return None
             if value := self._literal_value(style, properties[key][0], depth + 1):
                 argument, is_optional = f"{literal(key + style.assign)} {value} {others}", not properties[key][1]
                 first = lark.rule(argument, *[first] * is_optional)

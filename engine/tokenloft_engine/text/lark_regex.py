@@ -13,7 +13,7 @@ import regex
 
 MAX_LENGTH = 200_000  # of the expression
 _DEPTHS = (8, 6, 4, 3, 2, 1)  # how often a rule may be open inside itself
-_MAX_STEPS = 100_000
+_MAX_STEPS = 20_000
 
 _TOKEN = regex.compile(
     r"""[ \t\r]+ | (?://|\#)[^\n]* | \\\n | \n\s*(?=\|) | ->[ ]*\w+

@@ -188,9 +188,10 @@ def _fit_order(turns: list[Message], can: Abilities) -> list[Message]:
                 turns = [turns[0] | {"role": "user"}, *turns[1:]]
 
     fitted: list[Message] = []
+    is_first = True  # only system messages have come so far
     for turn in turns if can.repeated_roles else _merge_neighbours(turns, calls=False):
         previous = fitted[-1] if fitted else {"role": "system"}
-        is_first = previous["role"] == "system" and all(each["role"] == "system" for each in fitted)
+        is_first = is_first and previous["role"] == "system"
         if is_first and turn["role"] == "assistant" and not can.assistant_first:
             fitted.append({"role": "user", "content": _BLANK})
         after_tools = previous["role"] == "tool" or "tool_calls" in previous

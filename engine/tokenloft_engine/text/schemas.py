@@ -6,17 +6,16 @@ step, until it compiles.
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import cache, partial
 from itertools import count
 from typing import Any
 
-import regex
 from llguidance import LLMatcher, LLTokenizer
 
-from tokenloft_engine.text.tools import Schema
+from tokenloft_engine.text.tools import ENFORCED_FORMATS, Schema
 
 MAX_PROBES = 500  # trial compilations of one schema's patterns
+_MAX_PAIRS = 10_000  # an object's patterns times its named properties
 
 # One space after a separator and no other whitespace, so that a model that favours newlines cannot stall on them.
 _STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
@@ -26,7 +25,6 @@ _UNENFORCEABLE = (
     *("uniqueItems", "contains", "propertyNames", "not", "then", "else", "$dynamicRef", "$recursiveRef"),
     *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
 )
-_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _FORMATS_OF_ANY_STRING = ("password", "binary", "path", "file-path", "directory-path")  # as pydantic writes them
 _STRUCTURE = ("type", "enum", "const", "required", "$ref", "$anchor", "$id", *_SUBSCHEMAS, *_NAMED_SUBSCHEMAS)
 _TYPES = ("null", "boolean", "number", "integer", "string", "array", "object")
@@ -83,7 +81,7 @@ def _rewritten(schema: Schema, probes: Iterator[int], strict: bool) -> Schema:
         _rewrite_property_names(schema)
     if isinstance(schema.get("patternProperties"), dict):
         _rewrite_pattern_properties(schema, probes, strict)
-    if "format" in schema and schema["format"] not in _FORMATS:
+    if "format" in schema and schema["format"] not in ENFORCED_FORMATS:
         # Where a pattern stands beside a format, as in zod's schemas, it spells the format out.
         says_nothing = "pattern" in schema or schema["format"] in _FORMATS_OF_ANY_STRING
         if strict and not says_nothing and schema.get("type") not in ("integer", "number"):
@@ -126,9 +124,12 @@ def _rewrite_pattern_properties(schema: Schema, probes: Iterator[int], strict: b
             schema.pop("additionalProperties", None)
 
     # Each named property takes on the schemas of the patterns that it matches, so it no longer depends on them.
-    properties = {}
-    for name in (*named, *map(str, required)):
-        matched = [value for pattern, value in patterns.items() if _matches(pattern, name, probes)]
+    names, properties = [*named, *map(str, required)], {}
+    if len(names) * len(patterns) > _MAX_PAIRS:
+        raise ValueError(f"the keyword patternProperties cannot be enforced beside {len(names)} named properties")
+    matching = {pattern: _matching(pattern, names) for pattern in patterns}
+    for name in names:
+        matched = [value for pattern, value in patterns.items() if name in matching[pattern]]
         own = named.get(name, True if matched else schema.get("additionalProperties", True))
         properties[name] = {"allOf": [own, *matched]} if matched else own
     others = {pattern: value for pattern, value in patterns.items() if _allows_other_names(pattern, properties)}
@@ -137,7 +138,7 @@ def _rewrite_pattern_properties(schema: Schema, probes: Iterator[int], strict: b
         first, *_ = others
         others = {first: {"allOf": list(others.values())}}
         schema["additionalProperties"] = False
-        if any(_matches(first, name, probes) for name in properties):
+        if matching[first]:  # those names would be held to the other patterns too
             others = {}
     schema |= {"properties": properties, "patternProperties": others}
 
@@ -168,11 +169,11 @@ def _is_usable(pattern: Any, probes: Iterator[int]) -> bool:
     return next(probes) <= MAX_PROBES and not pattern_problem(pattern)
 
 
-def _matches(pattern: str, name: str, probes: Iterator[int]) -> bool:
-    with suppress(regex.error, TimeoutError):
-        if next(probes) <= 100 * MAX_PROBES:
-            return bool(regex.search(pattern, name, timeout=0.1, concurrent=True))
-    raise ValueError(f"the keyword patternProperties cannot be enforced with {pattern[:80]!r}")
+def _matching(pattern: str, names: list[str]) -> set[str]:
+    """Asks llguidance, which needs linear time for any pattern."""
+    matcher = LLMatcher(_bytes(), _grammar({"type": "string", "pattern": pattern}), log_level=0)
+    written = {name: list(json.dumps(name, ensure_ascii=False).encode()) for name in names}
+    return {name for name, each in written.items() if matcher.validate_tokens(each) == len(each)}
 
 
 def _allows_other_names(pattern: str, names: Schema) -> bool:

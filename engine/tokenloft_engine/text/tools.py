@@ -16,6 +16,7 @@ JSON_TYPES = {
     list: "array",
     dict: "object",
 }
+ENFORCED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _ANNOTATIONS = {
     *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "nullable"),
     *("$schema", "$comment", "$id", "$defs", "definitions", "discriminator"),
@@ -49,7 +50,8 @@ class CallRules:
 
 def keywords(schema: Schema) -> set[str]:
     """The keywords of a schema that restrict its values."""
-    return {key for key in schema.keys() - _ANNOTATIONS if not key.startswith("x-")}
+    used = {key for key in schema.keys() - _ANNOTATIONS if not key.startswith("x-")}
+    return used if schema.get("format") in ENFORCED_FORMATS else used - {"format"}
 
 
 def alternatives(schema: Any, root: Schema) -> list[Schema]:
@@ -62,7 +64,7 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
         if not isinstance(each, dict):
             found += [{}] if each is not False else []
         elif (parts := _parts(each, root)) is None:
-            found.append(each)
+            found += [each] if each.get("enum") != [] else []
         else:
             pending += reversed(parts)
     return [schema]

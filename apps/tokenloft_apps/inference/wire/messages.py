@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
 import msgspec
 
-from tokenloft_apps.inference.wire.parsing import invalid
+from tokenloft_apps.inference.wire import scanning
+from tokenloft_apps.inference.wire.parsing import MAX_DEPTH, MAX_NODES, invalid
 from tokenloft_apps.inference.wire.tools import Tools, tools_for_template
 from tokenloft_apps.registry.runtime import get_runtime
 from tokenloft_engine.text.messages import join_text_parts
@@ -81,6 +82,10 @@ class Message(msgspec.Struct):
         return self.content if isinstance(self.content, list) else []
 
     @property
+    def calls(self) -> list[ToolCall]:
+        return self.tool_calls or ([ToolCall(self.function_call)] if self.function_call else [])
+
+    @property
     def text(self) -> str:
         if not isinstance(self.content, list):
             return self.content or self.refusal or ""
@@ -93,12 +98,11 @@ class Message(msgspec.Struct):
             raise invalid("messages", f"the role {self.role[:40]!r} is none of {', '.join(_ROLES)}.")
         parts = [part.for_template() for part in self.parts if part.type != "thinking"]
         content = join_text_parts(parts, "\n") if any(part["type"] == "image" for part in parts) else self.text
-        calls = self.tool_calls or ([ToolCall(self.function_call)] if self.function_call else [])
-        if calls and role in ("system", "user", "tool"):
+        if self.calls and role in ("system", "user", "tool"):
             raise invalid("messages", f"only the assistant makes tool calls, not the role {self.role!r}.")
         optional = {
             "name": self.name,
-            "tool_calls": [call.for_template() for call in calls],
+            "tool_calls": [call.for_template() for call in self.calls],
             "tool_call_id": self.tool_call_id,
             "reasoning_content": self._thoughts(),
         }
@@ -143,6 +147,7 @@ def render(
 ) -> "Prompt":
     if conversation.chat_template:
         raise invalid("chat_template", "a request cannot bring a template. The operator sets it with --chat-template.")
+    _require_bounded_arguments(messages)
     reply_role = get_runtime().options.response_role
     return template.prompt(
         [message.for_template(reply_role) for message in messages],
@@ -155,9 +160,22 @@ def render(
     )
 
 
+def _require_bounded_arguments(messages: Sequence[Message]) -> None:
+    """Arguments are JSON inside a string, so the limits on a body's values have not seen theirs."""
+    calls = (call.function for message in messages for call in message.calls if call.function)
+    texts = [call.arguments for call in calls if isinstance(call.arguments, str)]
+    if sum(text.count(sign) for text in texts for sign in "[{,") > MAX_NODES:
+        raise invalid("messages", f"the arguments of its tool calls have more than {MAX_NODES:,} brackets and commas.")
+
+
 def _as_object(arguments: str | dict[str, Any] | None) -> Any:
-    """Templates expect an object. A call that was cut short comes back as it was sent."""
+    """Templates expect an object. Arguments that were cut short, or nest too deep, come back as they were sent."""
+    if not arguments or not isinstance(arguments, str):
+        return arguments or {}
+    data = arguments.encode()
+    if scanning.rough_shape(data).depth > MAX_DEPTH and scanning.shape(data).depth > MAX_DEPTH:
+        return arguments
     try:
-        return msgspec.json.decode(arguments) if arguments and isinstance(arguments, str) else arguments or {}
-    except (msgspec.DecodeError, RecursionError):
+        return msgspec.json.decode(data)
+    except msgspec.DecodeError:
         return arguments

@@ -10,6 +10,8 @@ import msgspec
 from tokenloft_apps.inference.wire.parsing import invalid
 from tokenloft_engine.text.tools import CUSTOM_PARAMETER, CallableTool, CallRules, InputGrammar
 
+MAX_GRAMMARS = 16
+
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 _SYNTAXES = {"lark": "Lark grammar", "regex": "regular expression"}
 
@@ -119,4 +121,7 @@ def call_rules(tools: Sequence[Tool], choice: str | ToolChoice, parallel: bool) 
         raise invalid("tool_choice", f"the function {unknown[0][:140]!r} is not in tools.")
     if required and not names:
         raise invalid("tool_choice", "a call is required, but there are no tools.")
-    return CallRules({name: offered[name].as_callable() for name in names}, required, parallel)
+    callables = {name: offered[name].as_callable() for name in names}
+    if sum(bool(tool.input_grammar) for tool in callables.values()) > MAX_GRAMMARS:
+        raise invalid("tools", f"at most {MAX_GRAMMARS} custom tools may have a grammar.")
+    return CallRules(callables, required, parallel)
