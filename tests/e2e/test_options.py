@@ -128,3 +128,12 @@ def test_a_strict_tool_holds_under_auto(smol):
         return choice["message"]["tool_calls"][0]["function"]["arguments"]
 
     assert (arguments(False), arguments(True)) == ('{"c": "pink"}', '{"c": "teal"}')
+
+
+def test_arguments_of_any_shape_can_be_sent_back_up_to_a_limit(smol):
+    def turns(arguments):
+        return [*HI, {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+
+    for arguments in ('{"cut": "sho', "[1]", '{"deep": ' + "[" * 600 + "]" * 600 + "}"):
+        assert arguments[-3:] in rendered(smol, turns(arguments))
+    assert "brackets" in refusal(smol.post(CHAT, messages=turns("[]," * 2**19)))["message"]

@@ -259,6 +259,7 @@ RICH = closed(
     short={"type": "string", "minLength": 1, "maxLength": 2},
     when={"type": "string", "format": "date"},
     anything={},
+    never={"type": "integer", "minimum": 2, "maximum": 1},
     inner={"$ref": "#/$defs/node"},
 ) | {"$defs": {"node": closed(["n"], n={"type": "integer", "minimum": 5, "maximum": 9}, next={"$ref": "#/$defs/node"})}}
 SCHEMAS = {

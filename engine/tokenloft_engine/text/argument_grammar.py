@@ -10,6 +10,7 @@ import regex
 
 from tokenloft_engine.text.arguments import ArgumentStyle, LiteralArguments, TaggedArguments
 from tokenloft_engine.text.lark import ANY_TEXT, LarkWriter, literal, pattern
+from tokenloft_engine.text.schemas import compiles
 from tokenloft_engine.text.tools import Schema, alternatives, is_plain_string, keywords
 
 _MAX_DEPTH = 5  # values nested deeper are JSON, which also ends the walk of a recursive schema
@@ -43,7 +44,7 @@ class ArgumentGrammar:
             return None
         arguments = []
         for key, (schema, is_required) in properties.items():
-            options = alternatives(schema, self._root)
+            options = self._options(schema)
             if self._lark.size > _MAX_SIZE or (style.before_string == style.before_json and _is_ambiguous(options)):
                 return None
             if choices := [self._tagged_argument(style, key, option) for option in options]:
@@ -78,7 +79,7 @@ class ArgumentGrammar:
 
     def _literal_value(self, style: LiteralArguments, schema: Any, depth: int) -> str | None:
         lark, choices = self._lark, []
-        for option in alternatives(schema, self._root):
+        for option in self._options(schema):
             kind, used = option.get("type"), keywords(option)
             is_native = bool(style.raw_quote) and depth < _MAX_DEPTH and lark.size < _MAX_SIZE
             if not style.raw_quote and used == {"type"} and kind in ("boolean", "null"):
@@ -114,9 +115,17 @@ class ArgumentGrammar:
             allowed = f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
         return self._lark.text_through(end.lstrip(), allowed, padding=end.removesuffix(end.lstrip()))
 
+    def _options(self, schema: Any) -> list[Schema]:
+        """Without those that no value satisfies. Inside a whole schema they are harmless, but alone they are errors."""
+        options = alternatives(schema, self._root)
+        return [each for each in options if keywords(each) <= {"type"} or compiles(self._standalone(each))]
+
     def _json(self, schema: Schema) -> str:
+        return self._lark.json(self._standalone(schema))
+
+    def _standalone(self, schema: Schema) -> Schema:
         inherited = ["x-guidance", "$schema", *(["$defs", "definitions"] * ('"$ref"' in json.dumps(schema)))]
-        return self._lark.json(schema | {key: self._root[key] for key in inherited if key in self._root})
+        return schema | {key: self._root[key] for key in inherited if key in self._root}
 
 
 def _properties(schema: Schema) -> dict[str, tuple[Any, bool]] | None:

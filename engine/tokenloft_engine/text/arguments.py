@@ -261,8 +261,7 @@ def _typed(text: str, options: list[Schema]) -> str:
     try:
         if written.startswith(("[", "{")) and regex.search(r"'|True|False|None", written):
             written = _from_python(written)
-        value = json.loads(written)
-        json.dumps(value, allow_nan=False)  # Python reads NaN and Infinity, which are not JSON
+        value = json.loads(written, parse_constant=int)  # int() refuses NaN and Infinity, which are not JSON
     except (ValueError, RecursionError):
         return to_json(text)
     kind, kinds = JSON_TYPES[type(value)], [option.get("type") for option in options]

@@ -72,16 +72,14 @@ class ChatTemplate:
     ) -> None:
         """`override` replaces the tokenizer's template. It may hold several by name: "default" and "tool_use"."""
         own = override or tokenizer.pretrained.chat_template
-        self._named = {
-            name: text for name, text in (own if isinstance(own, Mapping) else {"default": own}).items() if text
-        }
+        named = own if isinstance(own, Mapping) else {"default": own or ""}
+        self._named = {name: text for name, text in named.items() if text.strip()}
         self.tokenizer, self.is_plain = tokenizer, "default" not in self._named
         self._source: str = self._named.get("default", _PLAIN)
         self._source_for_tools: str = self._named.get("tool_use", self._source)
         self._parsers = tool_call_parser, reasoning_parser
-        plain = (
-            {"add_bos": tokenizer.special_ends[0][:1] == (tokenizer.pretrained.bos_token_id,)} if self.is_plain else {}
-        )
+        adds_bos = tokenizer.special_ends[0][:1] == (tokenizer.pretrained.bos_token_id,)
+        plain = {"add_bos": adds_bos} if self.is_plain else {}
         self._renderer = Renderer(tokenizer, {**plain, **(special_tokens or {})}, trusted)
 
         native = find_tool_format(self._source_for_tools, tokenizer.added_ids, tool_call_parser)
@@ -183,7 +181,7 @@ class ChatTemplate:
         if reasoning_effort == "none" and not given.get("enable_thinking") and self._reply_format.reasoning:
             text, stage = self._without_thinking(text, stage, add_generation_prompt)
         unquoted = self._controls.unquote(expand(text))
-        declared = (self._declared, unquoted.text) if self._declared else None
+        declared = self._declared and partial(self.tokenizer.pretrained.get_response_parser, prefix=unquoted.text)
         return Prompt(**vars(unquoted), reply_format=replace(self._reply_format, stage=stage, declared=declared))
 
     def with_reply(self, prompt: Prompt, reply: Message) -> PromptText:

@@ -1,5 +1,6 @@
 """Splits a chat reply into reasoning, content and tool calls, while it arrives."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -33,8 +34,8 @@ class ReplyFormat:
     stage: Stage = "start"
     rules: CallRules = field(default_factory=CallRules)
     guided: bool = False  # a grammar holds the reply, so only what that grammar writes is read as markup
-    # For a family that has no format here: the checkpoint's `response_template`, and the prompt to start it from.
-    declared: tuple[Any, str] | None = None
+    # For a family that has no format here: makes transformers' parser for the checkpoint's `response_template`.
+    declared: Callable[..., Any] | None = None
 
     @property
     def thinking(self) -> ReasoningFormat | None:
@@ -77,7 +78,7 @@ class ReplyParser:
     def __init__(self, form: ReplyFormat) -> None:
         self._form, self._cursor, self._writer = form, Cursor(), PieceWriter(form.rules)
         if form.declared and not form.guided:
-            self._reading = self._read_declared(*form.declared)
+            self._reading = self._read_declared(form.declared)
         else:
             self._reading = self._read_harmony() if form.is_harmony else self._read()
 
@@ -150,15 +151,13 @@ class ReplyParser:
             is_custom = name in self._writer.tools and self._writer.tools[name].custom
             self._writer.end_call(bool(end) or (is_custom and not cursor.cut))
 
-    def _read_declared(self, template: Any, prompt: str) -> Reading[None]:
+    def _read_declared(self, make_parser: Callable[..., Any]) -> Reading[None]:
         """transformers reads the reply by the checkpoint's own description. It gives each call whole."""
-        from transformers.utils.chat_parsing import ResponseParser
-
         cursor, writer = self._cursor, self._writer
         tools = [{"name": name, "parameters": tool.parameters} for name, tool in writer.tools.items()]
         unread: list[str] = []  # what the parser has been given since it last gave something back
         try:
-            parser = ResponseParser(template, prefix=prompt, tools=tools)  # type: ignore[arg-type]
+            parser = make_parser(tools=tools)
             while (yield from cursor.peek()):
                 unread.append(cursor.rest())
                 if self._write_events(parser.feed(unread[-1])):

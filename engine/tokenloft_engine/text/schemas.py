@@ -47,6 +47,11 @@ def enforceable(schema: Any, strict: bool) -> Schema:
     return _styled(schema, lenient=not strict)
 
 
+def compiles(schema: Schema) -> bool:
+    """For a schema that has the options which `enforceable` adds."""
+    return not LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(json.dumps(schema)))
+
+
 def pattern_problem(pattern: Any) -> str:
     """Why a regular expression cannot be enforced, or "" if it can."""
     return _error({"type": "string", "pattern": pattern}).rpartition("\n")[2].removeprefix("error: ")

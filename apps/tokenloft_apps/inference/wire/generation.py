@@ -169,9 +169,6 @@ class GenerationBody(UnsupportedFields, kw_only=True):
     def token_limit(self) -> int | None:
         return next((limit for limit in (self.max_completion_tokens, self.max_tokens) if limit >= 0), None)
 
-    def refuse(self, *fields: str, instead: str = "") -> None:
-        refuse_fields(self, *fields, instead=instead)
-
     def sampling(self, target: "Target", end_ids: Collection[int] = (), **more: Any) -> SamplingParams:
         """The request's fields over the target's defaults. The pipeline applies a default `max_tokens`."""
         self.refuse_unsupported_fields()
