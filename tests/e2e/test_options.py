@@ -137,3 +137,10 @@ def test_arguments_of_any_shape_can_be_sent_back_up_to_a_limit(smol):
     for arguments in ('{"cut": "sho', "[1]", '{"deep": ' + "[" * 600 + "]" * 600 + "}"):
         assert arguments[-3:] in rendered(smol, turns(arguments))
     assert "brackets" in refusal(smol.post(CHAT, messages=turns("[]," * 2**19)))["message"]
+
+
+def test_an_open_thought_goes_on_under_a_grammar_and_can_be_left_out(smol):
+    begun = {"messages": [*HI, {"role": "assistant", "content": "<think>One, two,"}], "continue_final_message": True}
+    message = answer(smol, **begun, guided_choice=["yes"], max_tokens=1)["message"]
+    assert (message["reasoning_content"], message["content"]) == ("three", "")
+    assert "reasoning_content" not in answer(smol, **begun, include_reasoning=False, max_tokens=1)["message"]

@@ -42,7 +42,7 @@ class ReplyFormat:
         """The reasoning to look for. Many fine-tunes write <think> though their template knows nothing of it."""
         if self.stage == "answering":
             return None
-        if self.guided and (self.stage == "thought" or not self.reasoning):
+        if self.guided and (self.stage == "thought" or (self.stage == "start" and not self.reasoning)):
             return None
         return self.thinking_tags
 
