@@ -16,7 +16,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
@@ -207,16 +207,15 @@ def measure(server, options):
     keys = [server.new_project()[1] for _ in range(2)]
     neighbour = Neighbour(server, options.memory_cap_mib * 2**20, options.context)
     clients = len(keys) * CLIENTS_A_PROJECT
-    with ThreadPoolExecutor(2) as threads, ProcessPoolExecutor(clients, multiprocessing.get_context("spawn")) as loud:
+    with multiprocessing.get_context("fork").Pool(clients) as loud, ThreadPoolExecutor(2) as threads:
         watchers = [threads.submit(neighbour.listen), threads.submit(neighbour.watch_memory)]
         try:
             step, at_rest = full_step(server, neighbour, keys[0], options.context), neighbour.peak_memory
             deadline = time.time() + options.minutes * 60
             work = [
-                loud.submit(keep_asking, server.url, key, seed, options.context, deadline)
-                for seed, key in enumerate(keys * CLIENTS_A_PROJECT)
+                (server.url, key, seed, options.context, deadline) for seed, key in enumerate(keys * CLIENTS_A_PROJECT)
             ]
-            endings = sum((each.result() for each in work), Counter())
+            endings = sum(loud.starmap(keep_asking, work, chunksize=1), Counter())
         finally:
             neighbour.done.set()
     gap, failures = neighbour.longest_gap(), sum(count for ending, count in endings.items() if "FAILED" in ending)
@@ -228,7 +227,7 @@ def measure(server, options):
     print(f"Failures: {failures}")
     for watcher in watchers:
         watcher.result()
-    return failures or gap > MOST_STEPS * step or neighbour.peak_memory > neighbour.memory_cap
+    return failures or not endings["200"] or gap > MOST_STEPS * step or neighbour.peak_memory > neighbour.memory_cap
 
 
 def tiny_model(folder, context):
