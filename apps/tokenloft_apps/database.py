@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, Literal, TypeVar, TypeVarTuple
 
 from django.conf import settings
 from django.db import Error, OperationalError, connection, transaction
@@ -45,12 +45,17 @@ def queue_write(function: Callable[[*Args], Result], *args: *Args) -> Future[Res
                 cursor.execute(f"SET LOCAL lock_timeout = {round(patience_seconds * 500)}")
         return function(*args)
 
-    return _queue(_writers(), run)
+    return _queue(_writers("usual"), run)
 
 
 async def write_briefly(function: Callable[[*Args], Result], *args: *Args) -> Result:
     """`write` for what never waits long for a lock. On PostgreSQL it has threads that other writes cannot fill."""
-    return await asyncio.shield(asyncio.wrap_future(_queue(_brief_writers(), lambda: function(*args))))
+    return await asyncio.shield(asyncio.wrap_future(_queue(_writers("brief"), lambda: function(*args))))
+
+
+async def write_again(function: Callable[[*Args], Result], *args: *Args) -> Result:
+    """`write` for what has already missed its lock once. On PostgreSQL all of these take turns on one thread."""
+    return await asyncio.shield(asyncio.wrap_future(_queue(_writers("waiting"), lambda: function(*args))))
 
 
 def is_lock_timeout(error: Error) -> bool:
@@ -69,15 +74,10 @@ def unavailable() -> ApiError:
 
 
 @cache
-def _writers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(settings.DATABASE_WRITERS, thread_name_prefix="database-writer")
-
-
-@cache
-def _brief_writers() -> ThreadPoolExecutor:
-    if connection.vendor == "sqlite":
-        return _writers()
-    return ThreadPoolExecutor(settings.DATABASE_WRITERS, thread_name_prefix="database-brief-writer")
+def _writers(kind: Literal["usual", "brief", "waiting"]) -> ThreadPoolExecutor:
+    if kind != "usual" and connection.vendor == "sqlite":
+        return _writers("usual")
+    return ThreadPoolExecutor(1 if kind == "waiting" else settings.DATABASE_WRITERS, f"database-{kind}-writer")
 
 
 def _queue(threads: ThreadPoolExecutor, function: Callable[[], Result]) -> Future[Result]:

@@ -1,14 +1,14 @@
 """Each project's steps wait here for their turn, and all that wait together share one transaction.
 
 A project has at most one such transaction under way in a process. If its lock is taken, the transaction gives up after
-a moment and is tried again later. So a project that waits holds no thread and no connection, and delays no other.
+a moment, and is tried again on a thread that only such retries use. So a project that waits delays none that does not.
 """
 
 import asyncio
 import contextvars
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,13 +17,12 @@ from django.db import Error, OperationalError
 
 from tokenloft_apps import database
 from tokenloft_apps.usage import ledger
-from tokenloft_apps.usage.books import Sql
 
 Result = TypeVar("Result")
 
 MOST_STEPS = 256  # in one transaction
-FIRST_WAIT_MS, LATER_WAIT_MS = 100, 5  # for the lock, inside PostgreSQL
-FIRST_PAUSE_SECONDS, LAST_PAUSE_SECONDS = 0.01, 0.25
+# How long PostgreSQL waits for a lock. A retry waits longer, or it could starve behind other replicas' first attempts.
+FIRST_WAIT_MS, LATER_WAIT_MS = 50, 250
 PATIENCE_SECONDS = 20.0  # longer than PostgreSQL lets any frozen process of ours keep a lock
 
 
@@ -53,8 +52,7 @@ def submit(project_id: str, step: ledger.Step[Result]) -> asyncio.Future[Result]
 
 def deliver(closing: ledger.Closing, store: Callable[[], bool]) -> asyncio.Future[bool]:
     """`ledger.deliver` in a transaction of its own, since `store` may fail, or wait for locks of its own."""
-    attempt = partial(database.write, ledger.deliver, closing, store)
-    return _start(_until_unlocked(attempt, time.monotonic() + PATIENCE_SECONDS))
+    return _start(_until_unlocked(partial(ledger.deliver, closing, store), time.monotonic() + PATIENCE_SECONDS))
 
 
 async def wait_until_idle() -> None:
@@ -75,7 +73,7 @@ async def _work_off(project_id: str, queue: deque[_Waiting]) -> None:
     try:
         while queue:
             batch = [queue.popleft() for _ in range(min(len(queue), MOST_STEPS))]
-            attempt = partial(database.write_briefly, ledger.transact, project_id, [each.step for each in batch])
+            attempt = partial(ledger.transact, project_id, [each.step for each in batch])
             try:
                 results = await _until_unlocked(attempt, batch[0].deadline)
             except Exception as error:
@@ -93,18 +91,17 @@ async def _work_off(project_id: str, queue: deque[_Waiting]) -> None:
         del _queues[loop, project_id]
 
 
-async def _until_unlocked(attempt: Callable[[list[Sql]], Awaitable[Result]], deadline: float) -> Result:
-    wait_ms, pause = FIRST_WAIT_MS, FIRST_PAUSE_SECONDS
+async def _until_unlocked(transaction: Callable[[list[str]], Result], deadline: float) -> Result:
+    write, wait_ms = database.write_briefly, FIRST_WAIT_MS
     # If this process freezes while it has the lock, PostgreSQL ends its session and so frees the lock.
     frozen_ms = round(settings.DATABASE_TIMEOUT_SECONDS * 1000)
     while True:
         timeouts = {"lock_timeout": wait_ms, "idle_in_transaction_session_timeout": frozen_ms}
         try:
-            return await attempt([Sql(f"SET LOCAL {name} = {ms}") for name, ms in timeouts.items()])
+            return await write(transaction, [f"SET LOCAL {name} = {ms}" for name, ms in timeouts.items()])
         except Error as error:
             if not database.is_lock_timeout(error):
                 raise
             if time.monotonic() >= deadline:
                 raise ProjectBusyError(f"The project's lock was not free within {PATIENCE_SECONDS:g} s.") from error
-        await asyncio.sleep(pause)
-        wait_ms, pause = LATER_WAIT_MS, min(pause * 2, LAST_PAUSE_SECONDS)
+        write, wait_ms = database.write_again, LATER_WAIT_MS

@@ -101,12 +101,12 @@ class Needs:
 
 
 class Books:
-    """Make it inside a transaction, or with no `lock` only to read. `before_lock` is SQL for PostgreSQL alone."""
+    """Make it inside a transaction, or with no `lock` only to read. `timeouts` are statements for PostgreSQL."""
 
-    def __init__(self, project_id: str, needs: Needs, before_lock: Sequence[Sql] = (), *, lock: bool = True) -> None:
+    def __init__(self, project_id: str, needs: Needs, timeouts: Sequence[str] = (), *, lock: bool = True) -> None:
         self.project_id, self.today, self._started_at = project_id, needs.today, needs.started_at
         self._on_postgresql = connection.vendor == "postgresql"
-        found = self._read(needs, before_lock, lock)
+        found = self._read(needs, timeouts, lock)
         self.now = timezone.now().timestamp()  # after the wait for the lock, so no bucket is newer
 
         limits = {subject_id: Limits(*values) for subject_id, *values in found["project"] + found["keys"]}
@@ -199,7 +199,7 @@ class Books:
                 before = amounts.get(name, NOTHING)
                 amounts[name] = Amount(before.tokens + tokens, before.cost + cost)
 
-    def _read(self, needs: Needs, before_lock: Sequence[Sql], lock: bool) -> dict[str, list[Any]]:
+    def _read(self, needs: Needs, timeouts: Sequence[str], lock: bool) -> dict[str, list[Any]]:
         """One row comes back, in which each query's rows are a JSON array."""
         queries = self._queries(needs)
         arrays = "json_agg(json_build_array({}))::text" if self._on_postgresql else "json_group_array(json_array({}))"
@@ -215,7 +215,7 @@ class Books:
         if lock and self._on_postgresql:  # on SQLite the transaction holds the only lock already
             # The lock is a statement of its own, so that the next one sees what its last holder committed.
             locking = Sql("SELECT FROM tenants_project WHERE id = %s FOR NO KEY UPDATE", [self.project_id])
-            statements[:0] = [*before_lock, locking]
+            statements[:0] = [*map(Sql, timeouts), locking]
         with connection.cursor() as cursor:
             cursor.execute(*_joined(statements, "; "))
             for _ in statements[1:]:

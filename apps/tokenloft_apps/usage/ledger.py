@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
-from django.db import transaction
+from django.db import connection, transaction
 
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.registry.prices import Prices
 from tokenloft_apps.usage.allowances import Demand
-from tokenloft_apps.usage.books import Books, Ending, Labels, Needs, OpenEntry, Sql
+from tokenloft_apps.usage.books import Books, Ending, Labels, Needs, OpenEntry
 from tokenloft_apps.usage.budgets import Amount, Budgets
 from tokenloft_apps.usage.models import label
 from tokenloft_apps.usage.rates import Rates, require_free_slot, require_no_zero
@@ -165,22 +165,25 @@ class Closing:
         return True
 
 
-def transact(project_id: str, steps: Sequence[Step[Any]], before_lock: Sequence[Sql] = ()) -> list[Any]:
+def transact(project_id: str, steps: Sequence[Step[Any]], timeouts: Sequence[str] = ()) -> list[Any]:
     """Applies the steps in order, and returns their results. It must be all that its transaction does."""
     needs = Needs()
     for step in steps:
         step.add_needs(needs)
-    books = Books(project_id, needs, before_lock)
+    books = Books(project_id, needs, timeouts)
     results = [step.apply(books) for step in steps]
     books.write(commit=True)
     return results
 
 
-def deliver(closing: Closing, store: Callable[[], bool], before_lock: Sequence[Sql] = ()) -> bool:
+def deliver(closing: Closing, store: Callable[[], bool], timeouts: Sequence[str] = ()) -> bool:
     """Stores a batch line's answer and bills the line, or does neither. It must be all that its transaction does."""
+    if connection.vendor == "postgresql":  # `store` must not wait long for its own locks either
+        with connection.cursor() as cursor:
+            cursor.execute("; ".join(timeouts))
     is_stored, needs = store(), Needs()  # first, so that the project's lock is not held meanwhile
     closing.add_needs(needs)
-    books = Books(closing.entry.project_id, needs, before_lock)
+    books = Books(closing.entry.project_id, needs)
     if closing.entry.id not in books.entries:
         transaction.set_rollback(True)
         return False

@@ -13,8 +13,6 @@ from django.db.models.functions import Coalesce, Trunc
 
 from tokenloft_apps.usage.models import IS_CLOSED, SUM_COLUMNS, TIME_COLUMNS, TOKEN_COLUMNS, Entry, Rollup, UserRollup
 from tokenloft_apps.usage.periods import DAY, HOUR, MINUTE, WIDTHS, cover
-from tokenloft_apps.usage.periods import ceil_to as ceil_to
-from tokenloft_apps.usage.periods import floor_to as floor_to
 from tokenloft_apps.usage.rollups import USER_WIDTHS
 
 _UNITS = {MINUTE: "minute", HOUR: "hour", DAY: "day"}

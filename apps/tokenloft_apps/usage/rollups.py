@@ -26,11 +26,7 @@ from tokenloft_apps.usage.models import (
     Tally,
     UserRollup,
 )
-from tokenloft_apps.usage.periods import DAY as DAY
-from tokenloft_apps.usage.periods import HOUR as HOUR
-from tokenloft_apps.usage.periods import MINUTE as MINUTE
-from tokenloft_apps.usage.periods import WIDTHS as WIDTHS
-from tokenloft_apps.usage.periods import floor_to
+from tokenloft_apps.usage.periods import DAY, HOUR, MINUTE, WIDTHS, floor_to
 
 BATCH_ROWS = 250  # few enough that a request queued behind a batch hardly notices
 USER_WIDTHS = (HOUR, DAY)

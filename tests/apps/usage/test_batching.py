@@ -1,6 +1,7 @@
 """How much a request asks of the database, in transactions and statements."""
 
 import asyncio
+import time
 from collections import Counter
 
 import pytest
@@ -27,9 +28,9 @@ def transactions(monkeypatch):
     """The number of steps and of statements in each."""
     seen, transact = [], ledger.transact
 
-    def counted(project_id, steps, before_lock):
+    def counted(project_id, steps, timeouts):
         with CaptureQueriesContext(connection) as statements:
-            results = transact(project_id, steps, before_lock)
+            results = transact(project_id, steps, timeouts)
         seen.append((len(steps), len(statements)))
         return results
 
@@ -48,6 +49,7 @@ def locked(monkeypatch):
 
     def unless_locked(project_id, *arguments):
         if project_id in projects:
+            time.sleep(0.005)
             raise OperationalError from LockNotAvailableError()
         return transact(project_id, *arguments)
 

@@ -15,7 +15,7 @@ from tokenloft.celery import app as celery_app
 from tokenloft_apps.tenants import services
 from tokenloft_apps.usage import export, reports, rollups, tasks
 from tokenloft_apps.usage.models import Entry, Rollup, Tally
-from tokenloft_apps.usage.rollups import DAY, HOUR, WIDTHS
+from tokenloft_apps.usage.periods import DAY, HOUR, WIDTHS
 
 START = int(datetime(2020, 1, 1, tzinfo=UTC).timestamp())
 

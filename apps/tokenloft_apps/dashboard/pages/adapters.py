@@ -30,8 +30,8 @@ from tokenloft_apps.registry.runtime import get_runtime
 from tokenloft_apps.tenants.authentication import caller_of
 from tokenloft_apps.tenants.models import DEFAULT_PROJECT_ID, ApiKey, Project
 from tokenloft_apps.tenants.users import projects_of
+from tokenloft_apps.usage.periods import DAY
 from tokenloft_apps.usage.reports import sum_usage
-from tokenloft_apps.usage.rollups import DAY
 
 USE_DAYS = 30
 
