@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from django.db.models import Q
 
-from tokenloft_apps.dashboard.ranges import Span
+from tokenloft_apps.dashboard.spans import Span
 from tokenloft_apps.registry.models import PRICE_COLUMNS
 from tokenloft_apps.registry.prices import dollars
 from tokenloft_apps.usage.latency import Latencies

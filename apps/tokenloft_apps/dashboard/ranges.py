@@ -1,7 +1,7 @@
 """The controls that choose a range of time and a project, for the pages that sum the ledger."""
 
-from datetime import UTC, date, datetime, time, timedelta
-from typing import Any, NamedTuple
+from datetime import timedelta
+from typing import Any
 from urllib.parse import urlencode
 
 from django import forms
@@ -11,7 +11,8 @@ from django.utils import timezone
 
 from tokenloft_apps.dashboard.base import visible_rows
 from tokenloft_apps.dashboard.labels import project_labels
-from tokenloft_apps.usage.periods import DAY, HOUR, MINUTE, ceil_to
+from tokenloft_apps.dashboard.spans import Span
+from tokenloft_apps.usage.periods import DAY, HOUR
 
 LONGEST_DAYS = 731
 CHOSEN_DAYS = "days"
@@ -24,32 +25,6 @@ RECENT = {
     "90d": "Last 90 days",
 }
 _SECONDS_IN = {"h": HOUR, "d": DAY}
-
-
-class Span(NamedTuple):
-    """In Unix seconds, with `end` excluded. `width` is that of a chart's buckets."""
-
-    start: int
-    end: int
-    width: int
-
-    @classmethod
-    def of_days(cls, first: date, last: date) -> "Span":
-        start, end = (int(datetime.combine(day, time(), UTC).timestamp()) for day in (first, last + timedelta(1)))
-        return cls(start, end, _width_for(end - start))
-
-    @property
-    def days(self) -> tuple[date, date]:
-        """The first and the last."""
-        return datetime.fromtimestamp(self.start, UTC).date(), datetime.fromtimestamp(self.end - 1, UTC).date()
-
-    def as_filters(self) -> dict[str, str]:
-        """The same range, as `filters.day_filters` read it."""
-        if self.start % DAY == self.end % DAY == 0:
-            first, last = (day.isoformat() for day in self.days)
-        else:
-            first, last = (f"{datetime.fromtimestamp(second, UTC):%Y-%m-%dT%H:%M}" for second in (self.start, self.end))
-        return {"from": first, "to": last}
 
 
 class RangeForm(forms.Form):
@@ -90,9 +65,7 @@ class RangeForm(forms.Form):
             if chosen == "last_month":
                 first = (first - timedelta(1)).replace(day=1)
             return Span.of_days(first, (first + timedelta(31)).replace(day=1) - timedelta(1))
-        seconds = int(chosen[:-1]) * _SECONDS_IN[chosen[-1]]
-        end = ceil_to(int(now.timestamp()) + 1, width := _width_for(seconds))
-        return Span(end - seconds, end, width)
+        return Span.until(now, int(chosen[:-1]) * _SECONDS_IN[chosen[-1]])
 
     def matching(self) -> Q:
         project_id = self.cleaned_data["project"]
@@ -102,7 +75,3 @@ class RangeForm(forms.Form):
         """To a list of the rows that this page sums, with further filters."""
         query = {"project_id": self.cleaned_data["project"]} | filters | self.span().as_filters()
         return f"{list_url}?{urlencode({name: value for name, value in query.items() if value})}"
-
-
-def _width_for(seconds: int) -> int:
-    return MINUTE if seconds <= HOUR else HOUR if seconds <= 3 * DAY else DAY
