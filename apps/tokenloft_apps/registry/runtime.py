@@ -12,8 +12,7 @@ from django.conf import settings
 
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.registry.catalog import Catalog
-from tokenloft_apps.registry.statuses import DISABLED as DISABLED
-from tokenloft_apps.registry.statuses import ModelStatus as ModelStatus
+from tokenloft_apps.registry.statuses import ModelStatus
 
 if TYPE_CHECKING:  # imported late, so that commands which serve nothing never load torch
     from tokenloft_engine import Engine, EngineLoop
