@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from tokenloft_engine.checkpoints.checkpoint import Checkpoint, bytes_on_disk
-from tokenloft_engine.checkpoints.hub import Progress, fetch_model, fetch_settings
+from tokenloft_engine.checkpoints.hub import Progress, fetch_gguf, fetch_model, fetch_settings, is_gguf
 from tokenloft_engine.checkpoints.settings import ModelSettings
 from tokenloft_engine.config import EngineConfig
 from tokenloft_engine.errors import ModelError
@@ -43,7 +42,7 @@ class LoadedModel:
 
 
 def download(source: str | Path, config: EngineConfig, progress: Progress | None = None) -> Path:
-    """A model's folder. One that its config rules out is refused before any weight is fetched."""
+    """A model's folder, or its GGUF file. One that its config rules out is refused before any weight is fetched."""
     return _fetch(source, config, progress)[0].folder
 
 
@@ -56,7 +55,9 @@ def load_model(
 ) -> LoadedModel:
     backends = [backend] if backend else _usable_backends(config)
     settings, choice = _fetch(source, config)
-    require_room(bytes_on_disk(settings.folder), settings.raw, config, backends[0], memory)
+    if settings.is_quantized and config.quantization:
+        raise ModelError(f"{source} is already quantized, so leave out the quantization {config.quantization}.")
+    require_room(settings, config, backends[0], memory)
     if isinstance(choice, Native):
         return _load_native(choice, settings, config, backends, progress)
     with refusing(settings.architectures[0]):
@@ -71,9 +72,14 @@ def device_for(config: EngineConfig) -> torch.device:
 def _fetch(
     source: str | Path, config: EngineConfig, progress: Progress | None = None
 ) -> tuple[ModelSettings, Native | Bridged]:
+    if is_gguf(source):
+        from tokenloft_engine.checkpoints.gguf.settings import GgufSettings  # only then is `gguf` needed
+
+        if config.model_impl == "transformers":
+            raise ModelError("A GGUF file is served only by our own families, not by model_impl 'transformers'.")
+        file = GgufSettings(fetch_gguf(source, progress, config.revision))
+        return file, choose(file, "native")
     settings = ModelSettings(fetch_settings(source, config.revision))
-    if settings.raw.get("quantization_config"):
-        raise ModelError(f"{source} is a quantized checkpoint, which is not supported.")
     choice = choose(settings, config.model_impl)
     # By the commit that the settings came from, which names their folder, in case the branch has moved since.
     fetch_model(source, progress, revision=settings.folder.name)
@@ -88,7 +94,7 @@ def _load_native(
     max_length = _context(family.context_length(settings.config), settings, pooling, config)
     shape = family.describe(settings.config, max_length)
     backend = _checked_backend(backends, [layer.attention for layer in shape.layers])
-    checkpoint = Checkpoint(folder, names.root, progress)
+    checkpoint = settings.open_checkpoint(names.root, progress)
     if generates and names.head and not shape.tied_embeddings and not checkpoint.has_module(names.head):
         logger.warning("The checkpoint in %s has no %s, so it only makes embeddings.", folder, names.head)
         generates = False
@@ -96,7 +102,10 @@ def _load_native(
     model = family(settings.config, checkpoint, backend, max_length, generates)
     if not generates:
         checkpoint.drop(f"{names.head}.weight")
-    tokenizer = Tokenizer.load(folder, model.vocab_size, settings.eos_ids)
+    if built_in := settings.read_tokenizer():
+        tokenizer = Tokenizer(built_in[0], model.vocab_size, built_in[1])
+    else:
+        tokenizer = Tokenizer.load(folder, model.vocab_size, settings.eos_ids)
     return LoadedModel(model, tokenizer, pooling, checkpoint.finish(names.unused), settings.generation_defaults)
 
 
@@ -110,9 +119,12 @@ def _load_bridged(
     tokenizer = Tokenizer.load(folder, text_config.vocab_size, settings.eos_ids)
     # The fingerprint is the one that our own family would give, so that adapters outlast a change of model_impl.
     native = find_family(settings.architectures)
-    checkpoint = Checkpoint(folder, choice.model_class.base_model_prefix, progress)
-    fingerprint, stored = checkpoint.read_all(native.family.names.unused if native else "^$")
-    pretrained = read_model(choice.model_class, folder, settings.config, stored)
+    root = choice.model_class.base_model_prefix
+    fingerprint, stored = settings.open_checkpoint(root, progress).read_all(
+        native.family.names.unused if native else "^$"
+    )
+    quantized = settings.open_checkpoint(root) if settings.is_quantized else None
+    pretrained = read_model(choice.model_class, folder, settings.config, stored, quantized)
     if choice.task == "generate":
         decoder = build_decoder(pretrained, tokenizer, max_length, partial(_checked_backend, backends), config)
         vision = Vision.load(decoder, folder)

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenloft_kernels.formats import Weight
+from tokenloft_kernels.formats import MixedWeight, Weight
 from tokenloft_kernels.metadata import AttentionMetadata
 from tokenloft_kernels.quantize import quantized
 
@@ -56,13 +56,15 @@ class Experts(Matrix):
 
 @dataclass(frozen=True)
 class MixedMatrix(Matrix):
-    """A packed MixedWeight. Each part has its own bias."""
+    """A packed MixedWeight. Each part holds its own share of the bias too."""
 
     parts: tuple[Matrix, ...]
 
     @classmethod
-    def of(cls, parts: Sequence[Matrix]) -> "MixedMatrix":
-        return cls(parts[0].weight, None, sum(part.outputs for part in parts), parts[0].inputs, tuple(parts))
+    def of(cls, weight: MixedWeight, bias: Tensor | None, pack: Callable[..., Matrix]) -> "MixedMatrix":
+        biases = [None] * len(weight.parts) if bias is None else bias.split([len(part) for part in weight.parts])
+        parts = tuple(map(pack, weight.parts, biases))
+        return cls(parts[0].weight, bias, len(weight), parts[0].inputs, parts)
 
     def targets(self, out: Tensor) -> list[tuple[Matrix, Tensor]]:
         """Each part with its columns of a product."""

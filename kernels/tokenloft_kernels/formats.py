@@ -37,6 +37,10 @@ class _Quantized:
     def __post_init__(self) -> None:
         if self.group < self.shape[1] and (self.group < SMALLEST_GROUP or self.group.bit_count() != 1):
             raise ValueError(f"A group must be a whole row, or a power of two from {SMALLEST_GROUP}: not {self.group}.")
+        groups = -(-self.shape[1] // self.group)
+        for factors in (each for each in vars(self).values() if isinstance(each, Factors)):
+            if (shape := (factors.coarse if factors.fine is None else factors.fine).shape) != (len(self), groups):
+                raise ValueError(f"Its scales or offsets have shape {list(shape)}, and not {[len(self), groups]}.")
 
     @property
     def shape(self) -> torch.Size:

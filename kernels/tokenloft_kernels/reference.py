@@ -149,7 +149,8 @@ class ReferenceBackend(Backend):
         return torch.cat(outputs)
 
     def pack_experts(self, weights: Iterable[Weight], biases: Tensor | None = None) -> Experts:
-        stacked = torch.stack([self.pack(weight).weight for weight in weights])
+        floats = (to_floats(quantized(weight, self.quantization)) for weight in weights)
+        stacked = torch.stack([each.to(self.device, self.dtype) for each in floats])
         biases = None if biases is None else biases.to(self.device, self.dtype, copy=True).contiguous()
         return Experts(stacked, biases, stacked.shape[1], stacked.shape[2], len(stacked))
 

@@ -13,6 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
+from tests.kernels.weights import FORMS, random_weight
 from tokenloft_kernels import Activation, AttentionMetadata, AttentionSpec, NormSpec, Rotary, Span
 from tokenloft_kernels.gpu.backend import TritonBackend
 
@@ -65,6 +66,16 @@ def launch_the_rest(backend, unusual):
     backend.add_loras(x, x, [(slice(None), part) for part in parts], metadata.adapter_slots)
 
 
+def launch_quantized(backend, form):
+    weight, x = random_weight(form, 256, 512)[0], torch.empty(100, 512, device=META, dtype=backend.dtype)
+    matrix = backend.pack(weight)
+    backend.lookup(matrix, torch.empty(1, device=META, dtype=torch.int32), 1)
+    backend.linear(x[:1] if "4" in form else x, matrix)
+    if form == "4 bits":
+        up, down = (backend.pack_experts([random_weight(form, 512, inputs)[0]] * 4) for inputs in (512, 256))
+        backend.mix_experts(x, backend.route(x[:, :4], 2, True), up, down, Activation.SILU)
+
+
 if __name__ == "__main__":
     compile_instead_of_launching(int(sys.argv[1]))
     everything = "--all" in sys.argv
@@ -73,5 +84,7 @@ if __name__ == "__main__":
         for head_size in 64, 80, 128, 256:
             launch_attention(backend, AttentionSpec(32, 8, head_size, 0.1, causal=head_size != 80))
         launch_attention(backend, AttentionSpec(32, 8, 64, 0.1, soft_cap=30.0, sinks=torch.empty(32, device=META)))
+        for form in FORMS:
+            launch_quantized(backend, form)
         for unusual in (False, True) if everything else (False,):
             launch_the_rest(backend, unusual)

@@ -34,6 +34,8 @@ def test_every_kernel_compiles_for_ampere_and_hopper_within_shared_memory(tmp_pa
             "_shrink",
             "_expand",
             "_grouped_linear",
+            "_quantized_linear",
+            "_quantized_lookup",
         }
         assert counts["_attend"] == 10  # prefill and decode, at four head sizes and with all the variants
         assert all(binary["bytes"] and binary["shared"] <= SHARED_MEMORY for binary in binaries), binaries

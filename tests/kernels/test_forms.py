@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.kernels.weights import FORMS, random_weight
-from tokenloft_kernels import Activation, BackendError, Lora, MixedWeight, create_backend
+from tests.kernels.weights import FORMS, mixture_and_expected, random_weight, relative_error
+from tokenloft_kernels import BackendError, Lora, MixedWeight, create_backend
 from tokenloft_kernels.cpu import matrices
 from tokenloft_kernels.cpu.backend import CpuBackend
 from tokenloft_kernels.cpu.blocking import PANEL
@@ -18,10 +18,6 @@ OUTPUTS, INPUTS, ROWS = 77, 1110, 143  # several chunks, blocks of rows and size
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def relative_error(actual, expected):
-    return float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
 
 def all_rows(backend, matrix):
@@ -142,12 +138,4 @@ def test_an_adapter_is_kept_in_bfloat16_beside_matrices_that_round_to_it():
 
 @pytest.mark.parametrize("form", ["4 bits", "fp8 by block"])
 def test_quantized_experts(form):
-    backend, x = CpuBackend(threads=2, products=Products.BFLOAT16), torch.randn(9, 160)
-    (ups, up), (downs, down) = (
-        zip(*(random_weight(form, *shape) for _ in range(5)), strict=True) for shape in ((288, 160), (50, 144))
-    )
-    routing = backend.route(torch.randn(9, 5), 2, among_chosen=True)
-    out = backend.mix_experts(x, routing, backend.pack_experts(ups), backend.pack_experts(downs), Activation.RELU)
-    gate, other = torch.einsum("rkoi,ri->rko", torch.stack(up)[routing.experts], x.double()).chunk(2, -1)
-    each = torch.einsum("rkoi,rki->rko", torch.stack(down)[routing.experts], gate.relu() * other)
-    assert relative_error(out, (each * routing.weights[:, :, None]).sum(1)) < 0.03
+    assert relative_error(*mixture_and_expected(CpuBackend(threads=2, products=Products.BFLOAT16), form)) < 0.03

@@ -2,7 +2,7 @@
 
 import torch
 
-from tokenloft_kernels import Factors, Fp8Weight, IntWeight
+from tokenloft_kernels import Activation, Factors, Fp8Weight, IntWeight
 
 E2M1_TWICE = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 # name: (bits, group, the groups in a block of two-level factors, has offsets, the type of the scales)
@@ -43,3 +43,19 @@ def random_weight(form, outputs, inputs):
         values[:, order] = torch.tensor(E2M1_TWICE)[codes.long()] * by_input
         return IntWeight(codes, bits, group, scales, levels=E2M1_TWICE, input_order=order.int()), values
     return IntWeight(codes, bits, group, scales), (codes.double() - 2 ** (bits - 1)) * by_input
+
+
+def relative_error(actual, expected):
+    return float(((actual.cpu() - expected).norm(dim=1) / expected.norm(dim=1)).max())
+
+
+def mixture_and_expected(backend, form):
+    x, logits = torch.randn(9, 160).to(backend.dtype), torch.randn(9, 5).to(backend.device)
+    (ups, up), (downs, down) = (
+        zip(*(random_weight(form, *shape) for _ in range(5)), strict=True) for shape in ((288, 160), (50, 144))
+    )
+    routing, packed = backend.route(logits, 2, among_chosen=True), map(backend.pack_experts, (ups, downs))
+    out, chosen = backend.mix_experts(x.to(backend.device), routing, *packed, Activation.RELU), routing.experts.cpu()
+    gate, other = torch.einsum("rkoi,ri->rko", torch.stack(up)[chosen], x.double()).chunk(2, -1)
+    each = torch.einsum("rkoi,rki->rko", torch.stack(down)[chosen], gate.relu() * other)
+    return out, (each * routing.weights.cpu()[:, :, None]).sum(1)

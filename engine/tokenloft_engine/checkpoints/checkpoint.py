@@ -6,16 +6,21 @@ import pickle
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from tokenloft_engine.checkpoints.digests import Digests
 from tokenloft_engine.checkpoints.hub import Progress
+from tokenloft_engine.checkpoints.schemes import UNUSED, Scheme
 from tokenloft_engine.errors import ModelError
 from tokenloft_kernels import Weight
+
+Reader = Callable[[], Tensor]
 
 _FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
 _HEAD = "lm_head.weight"
@@ -25,38 +30,72 @@ _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNor
 class Checkpoint:
     """Knows which tensors have been taken, so that none is missing and none is left over unnoticed."""
 
-    def __init__(self, folder: Path, root: str, progress: Progress | None = None) -> None:
+    scheme: Scheme | None = None
+
+    def __init__(self, folder: Path, root: str, progress: Progress | None = None, scheme: Scheme | None = None) -> None:
+        self._root, self.scheme = root, scheme
+        self.stored = {name: read for path in _weight_files(folder) for name, read in _open(path)}  # by whole names
+        readers = {self._key(name): read for name, read in self.stored.items()}
+        self._begin(folder, root, progress, readers, bytes_on_disk(folder))
+
+    def _begin(self, folder: Path, root: str, progress: Progress | None, readers: dict[str, Reader], size: int) -> None:
         self._folder, self._root, self._progress = folder, root, progress
-        self._bytes_taken, self._bytes = 0, bytes_on_disk(folder)
-        self._readers = {self._key(name): read for path in _weight_files(folder) for name, read in _open(path)}
-        self._digests: dict[str, bytes] = {}
+        self._readers, self._bytes_taken, self._bytes = readers, 0, size
+        self._digests = Digests()
 
     def __contains__(self, name: str) -> bool:
         return self._key(name) in self._readers
 
     def has_module(self, name: str) -> bool:
-        return name in self or f"{name}.weight" in self
+        return name in self or f"{name}.weight" in self or self.is_quantized(name)
+
+    def is_quantized(self, module: str) -> bool:
+        return bool(self.scheme and any(module + marker in self for marker in self.scheme.markers))
+
+    def differs(self, module: str, weight: Weight) -> bool:
+        """Whether it holds a matrix for this module, and one other than `weight`."""
+        if not self.has_module(module) or self.is_quantized(module) or not isinstance(weight, Tensor):
+            return self.has_module(module)
+        return not torch.equal(self.peek(f"{module}.weight", *weight.shape), weight)
 
     def take(self, name: str, *shape: int) -> Tensor:
         return self._taken(name, self.peek(name, *shape))
 
     def matrix(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Weight:
         """A linear layer's weight, in the format in which it is stored. `transposed`: stored [inputs, outputs]."""
+        if self.is_quantized(module):
+            return self.quantized(module, outputs, inputs, self._take_any)
         name = f"{module}.weight"
         return self.take(name, inputs, outputs).T if transposed else self.take(name, outputs, inputs)
 
     def matrices(self, name: str, count: int, outputs: int, inputs: int, transposed: bool = False) -> Iterable[Weight]:
         """Each expert's weight, from a tensor that holds them all."""
+        if self.is_quantized(name):
+            whole = cache(self._take_any)
+            return (self.quantized(name, outputs, inputs, whole, expert) for expert in range(count))
         return self.take(name, count, inputs, outputs).mT if transposed else self.take(name, count, outputs, inputs)
 
+    def quantized(
+        self, module: str, outputs: int, inputs: int, read: Callable[[str], Tensor], expert: int | None = None
+    ) -> Weight:
+        """`read` gives a tensor by its name. With `expert`, the module's tensors hold all experts."""
+        assert self.scheme
+        try:
+            weight = self.scheme.read(_Module(self, module, read, expert), outputs, inputs)
+        except ModelError:
+            raise
+        except (ValueError, IndexError, RuntimeError, ZeroDivisionError) as error:
+            raise ModelError(f"The quantized matrix {module} cannot be read: {str(error).rstrip('.')}.") from None
+        if weight.shape != (outputs, inputs):
+            raise ModelError(f"{module} has shape {list(weight.shape)}, but config.json implies {[outputs, inputs]}.")
+        return weight
+
     def peek(self, name: str, *shape: int) -> Tensor:
-        if name not in self:
-            raise ModelError(f"The checkpoint in {self._folder} lacks the weight {name}.")
-        tensor = self._readers[self._key(name)]()
+        tensor = self.read(name)
         if tensor.shape != shape:
             raise ModelError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}.")
-        if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
-            raise ModelError(f"{name} is {tensor.dtype}: quantized checkpoints are not supported.")
+        if not _is_plain(tensor):
+            raise ModelError(f"{name} is {tensor.dtype}: config.json does not say how it is quantized.")
         return tensor
 
     def drop(self, name: str) -> None:
@@ -64,29 +103,38 @@ class Checkpoint:
 
     def finish(self, unused: str) -> str:
         """Checks that all was taken, and returns a fingerprint of it that does not depend on the sharding."""
-        if left := sorted(name for name in self._readers.keys() - self._digests if not re.search(unused, name)):
+        unused, digests = f"{unused}|{UNUSED}" if self.scheme else unused, self._digests.all()
+        if left := sorted(name for name in self._readers.keys() - digests if not re.search(unused, name)):
             more = f" and {len(left) - 5} more" if len(left) > 5 else ""
             raise ModelError(f"The checkpoint in {self._folder} has unexpected weights: {', '.join(left[:5])}{more}.")
         self._readers.clear()
-        return hashlib.sha256(
-            b"".join(name.encode() + self._digests[name] for name in sorted(self._digests))
-        ).hexdigest()
+        return hashlib.sha256(b"".join(name.encode() + digests[name] for name in sorted(digests))).hexdigest()
 
     def read_all(self, unused: str) -> tuple[str, torch.dtype]:
         """For a model that reads the files by itself: the fingerprint, and the type of most of the weights."""
         sizes = Counter[torch.dtype]()
         for name, read in self._readers.items():
-            if not re.search(unused, name):
+            if not re.search(unused, name) and not (self.scheme and re.search(UNUSED, name)):
                 tensor = self._taken(name, read())
-                sizes[tensor.dtype] += tensor.nbytes
-        if list(self._digests.values()).count(self._digests.get(_HEAD, b"")) > 1:  # a copy of the tied embeddings
-            del self._digests[_HEAD], self._readers[_HEAD]
-        if not sizes or not (stored := sizes.most_common()[0][0]).is_floating_point or stored.itemsize < 2:
+                sizes[tensor.dtype] += tensor.nbytes * _is_plain(tensor)
+        digests = self._digests.all()
+        if list(digests.values()).count(digests.get(_HEAD, b"")) > 1:  # a copy of the tied embeddings
+            del digests[_HEAD], self._readers[_HEAD]
+        if not sizes.total():
             raise ModelError(f"The checkpoint in {self._folder} holds no weights of 16 or 32 bits.")
-        return self.finish(unused), stored
+        return self.finish(unused), sizes.most_common()[0][0]
+
+    def read(self, name: str) -> Tensor:
+        """A tensor of any type and shape, which does not count as taken."""
+        if name not in self:
+            raise ModelError(f"The checkpoint in {self._folder} lacks the weight {name}.")
+        return self._readers[self._key(name)]()
+
+    def _take_any(self, name: str) -> Tensor:
+        return self._taken(name, self.read(name))
 
     def _taken(self, name: str, tensor: Tensor) -> Tensor:
-        self._digests[self._key(name)] = hashlib.sha256(tensor.reshape(-1).view(torch.uint8).numpy().data).digest()
+        self._digests.add(self._key(name), tensor)
         self._bytes_taken += tensor.nbytes
         if self._progress:
             self._progress(min(self._bytes_taken, self._bytes), self._bytes)
@@ -96,6 +144,27 @@ class Checkpoint:
         for old, new in _OLD_NAMES.items():
             name = name.replace(old, new)
         return name.removeprefix(f"{self._root}.")
+
+
+@dataclass
+class _Module:
+    """One module's tensors, as a Scheme asks for them."""
+
+    checkpoint: Checkpoint
+    name: str
+    read: Callable[[str], Tensor]
+    expert: int | None
+
+    def __contains__(self, suffix: str) -> bool:
+        return self.name + suffix in self.checkpoint
+
+    def __getitem__(self, suffix: str) -> Tensor:
+        tensor = self.read(self.name + suffix)
+        return tensor if self.expert is None else tensor[self.expert]
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dtype.itemsize >= 2
 
 
 def bytes_on_disk(folder: Path) -> int:
@@ -111,7 +180,7 @@ def _weight_files(folder: Path) -> list[Path]:
     raise ModelError(f"{folder} has no {' or '.join(_FILE_NAMES)}, whole or sharded.")
 
 
-def _open(path: Path) -> Iterator[tuple[str, Callable[[], Tensor]]]:
+def _open(path: Path) -> Iterator[tuple[str, Reader]]:
     try:
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:

@@ -1,10 +1,12 @@
 """Finding files that are named by a folder or by an id on the Hugging Face hub."""
 
+import glob
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import list_repo_files, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 
@@ -14,6 +16,9 @@ from tokenloft_engine.errors import ModelError
 _MODEL_SETTINGS = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*_Dense/model.safetensors"]
 _MODEL_WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]
 _TOKEN_ADVICE = "set HF_TOKEN to a token of an account that may read it"
+
+_GGUF_ON_HUB = re.compile(r"(?P<repository>[\w.-]+/[\w.-]+):(?P<tag>[\w.-]+)")
+_GGUF_ENDING = r"(-\d{5}-of-\d{5})?\.gguf$"
 
 Progress = Callable[[int, int], None]  # bytes done, and bytes in all
 
@@ -27,6 +32,42 @@ def fetch_settings(source: str | Path, revision: str | None = None) -> Path:
 
 def fetch_model(source: str | Path, progress: Progress | None = None, revision: str | None = None) -> Path:
     return fetch(source, _MODEL_SETTINGS, _MODEL_WEIGHTS, progress, revision)
+
+
+def is_gguf(source: str | Path) -> bool:
+    """A path to such a file, or `owner/repository:TAG` for one on the hub."""
+    named = str(source).lower().endswith(".gguf") or _GGUF_ON_HUB.fullmatch(str(source))
+    return bool(named) and not Path(source).expanduser().is_dir()
+
+
+def fetch_gguf(source: str | Path, progress: Progress | None = None, revision: str | None = None) -> Path:
+    """A GGUF file, or the first part of a split one. Of a repository, only the files with that tag are fetched."""
+    if not (named := _GGUF_ON_HUB.fullmatch(str(source))) or Path(source).is_file():
+        if revision:
+            raise ModelError(f"{source} is a file, and only a model on the hub has a revision.")
+        return Path(source).expanduser()
+    repository, tag = named["repository"], re.sub(_GGUF_ENDING, "", named["tag"])
+    files: dict[str, list[str]] = {}  # by their name without the ending, which the parts of one model share
+    for name in sorted(_list_files(repository, revision)):
+        if re.search(_GGUF_ENDING, name) and "mmproj" not in name.lower():  # that is a vision tower
+            files.setdefault(re.sub(_GGUF_ENDING, "", name), []).append(name)
+    if not (matching := [stem for stem in files if re.search(rf"(^|[-./]){re.escape(tag)}$", stem, re.IGNORECASE)]):
+        tags = ", ".join(sorted({re.split(r"[-./]", stem)[-1] for stem in files})) or "none"
+        raise ModelError(f"{repository} has no GGUF file for {tag}. It has: {tags}.")
+    parts = files[min(matching, key=len)]  # so that Q4_K_M does not mean UD-Q4_K_M where there are both
+    return fetch(repository, [glob.escape(part) for part in parts], [], progress, revision) / parts[0]
+
+
+def _list_files(repository: str, revision: str | None) -> list[str]:
+    """Those that were fetched before will do while the hub cannot be reached."""
+    try:
+        return list_repo_files(repository, revision=revision)
+    except Exception as error:
+        try:
+            folder = Path(snapshot_download(repository, revision=revision, local_files_only=True))
+        except Exception:
+            raise ModelError(f"{repository} could not be fetched from the hub: {_cause(error, revision)}") from error
+        return [str(path.relative_to(folder)) for path in folder.rglob("*.gguf")]
 
 
 def fetch(

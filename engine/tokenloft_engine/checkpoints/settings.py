@@ -6,6 +6,9 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
+from tokenloft_engine.checkpoints.checkpoint import Checkpoint, bytes_on_disk
+from tokenloft_engine.checkpoints.hub import Progress
+from tokenloft_engine.checkpoints.schemes import scheme_of
 from tokenloft_engine.errors import ModelError
 
 _SAMPLING = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "typical_p", "repetition_penalty")}
@@ -14,7 +17,10 @@ _UNBOUNDED_CONTEXT = 131_072  # for a model that has no positions, such as Mamba
 
 class ModelSettings:
     def __init__(self, folder: Path) -> None:
+        if not (folder / "config.json").exists() and (file := next(folder.glob("*.gguf"), None)):
+            raise ModelError(f"{folder} has no config.json. To serve a GGUF file, name the file: {file}.")
         self.folder, self.raw = folder, read_json(folder / "config.json")
+        self.scheme = scheme_of(self.raw)
         generation = folder / "generation_config.json"
         self._generation = read_json(generation) if generation.is_file() else {}
         self.architectures: list[str] = self.raw.get("architectures") or []
@@ -26,6 +32,21 @@ class ModelSettings:
             self.config: Any = config_class.from_pretrained(folder)
         except Exception as error:  # each config class validates its fields in its own way
             raise ModelError(f"{folder / 'config.json'} is not valid: {error}") from None
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.scheme is not None
+
+    @property
+    def weight_bytes(self) -> int:
+        return bytes_on_disk(self.folder)
+
+    def open_checkpoint(self, root: str, progress: Progress | None = None) -> Checkpoint:
+        return Checkpoint(self.folder, root, progress, self.scheme)
+
+    def read_tokenizer(self) -> tuple[Any, list[int]] | None:
+        """For a model with no tokenizer files: a tokenizer of transformers, and the ids that end a reply."""
+        return None
 
     @property
     def eos_ids(self) -> list[int]:

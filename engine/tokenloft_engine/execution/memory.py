@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from tokenloft_engine.checkpoints.settings import ModelSettings
 from tokenloft_engine.config import EngineConfig
 from tokenloft_engine.execution.gpu_memory import GpuMemory
 from tokenloft_engine.execution.host_memory import HostMemory
@@ -16,6 +17,7 @@ from tokenloft_kernels import Backend
 Result = TypeVar("Result")
 
 _HALF_WIDTH = ("bfloat16", "float16", "half")
+_QUANTIZED_BYTES = {"int8": 1.0, "int4": 0.6}
 _MARGIN = 1.1  # for the tensor that is being converted, and for a step's activations
 
 
@@ -52,20 +54,16 @@ def reclaim() -> None:
 
 
 def require_room(
-    bytes_on_disk: int,
-    settings: dict[str, Any],
-    config: EngineConfig,
-    backend: Backend,
-    memory: DeviceMemory | None = None,
+    settings: ModelSettings, config: EngineConfig, backend: Backend, memory: DeviceMemory | None = None
 ) -> None:
-    """Refuses weights that cannot fit, before the system would end the process for trying.
-
-    `settings` is config.json, which says how wide the stored weights are.
-    """
-    stored = 2 if (settings.get("dtype") or settings.get("torch_dtype")) in _HALF_WIDTH else 4
-    held = backend.dtype.itemsize
-    if config.quantization:
-        held = 1
+    """Refuses weights that cannot fit, before the system would end the process for trying."""
+    stored = 2 if (settings.raw.get("dtype") or settings.raw.get("torch_dtype")) in _HALF_WIDTH else 4
+    held: float = backend.dtype.itemsize
+    if settings.is_quantized:
+        held = stored
+    elif config.quantization:
+        held = _QUANTIZED_BYTES[config.quantization]
     elif backend.name == "cpu":  # its kernels widen each weight as they read it
         held = 2 if config.dtype in _HALF_WIDTH else stored
-    (memory or memory_of(backend.device.type)).make_room(int(bytes_on_disk * held / stored * _MARGIN), config)
+    needed = settings.weight_bytes * held / stored * _MARGIN
+    (memory or memory_of(backend.device.type)).make_room(int(needed), config)

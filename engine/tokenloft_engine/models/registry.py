@@ -1,6 +1,7 @@
 """Which class serves which architecture."""
 
 import pkgutil
+from contextvars import ContextVar
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
@@ -29,13 +30,13 @@ _BUILT_IN = {
     "RobertaModel": "bert:RobertaModel",
     "XLMRobertaModel": "bert:RobertaModel",
 }
+_importing: ContextVar[tuple[str, ...]] = ContextVar("importing", default=())  # by this thread
 
 
 class ModelRegistry:
     """Registered classes win over the entry-point group `tokenloft.models`, which wins over the built-in ones."""
 
     _registered: ClassVar[dict[str, ModelClass]] = {}
-    _importing: ClassVar[set[str]] = set()
 
     @classmethod
     def register_model(cls, architecture: str, model_class: ModelClass) -> None:
@@ -57,7 +58,7 @@ class ModelRegistry:
         if architecture in _BUILT_IN:
             sources.append(f"{__package__}.{_BUILT_IN[architecture]}")
         # A plugin that is being imported may ask for the class that it replaces, to subclass it.
-        source = next((each for each in sources if each not in cls._importing), None)
+        source = next((each for each in sources if each not in _importing.get()), None)
         if source is None:
             raise ModelError(f"Unknown architecture {architecture!r}. Known: {', '.join(cls.architectures())}.")
         model_class = cls._import(source) if isinstance(source, str) else source
@@ -67,8 +68,8 @@ class ModelRegistry:
 
     @classmethod
     def _import(cls, name: str) -> object:
-        cls._importing.add(name)
+        before = _importing.set((*_importing.get(), name))
         try:
             return pkgutil.resolve_name(name)
         finally:
-            cls._importing.remove(name)
+            _importing.reset(before)

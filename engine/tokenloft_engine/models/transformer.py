@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from tokenloft_engine.checkpoints.checkpoint import Checkpoint
@@ -16,7 +15,7 @@ from tokenloft_engine.models.decoder_layer import DecoderLayer, apply_norm
 from tokenloft_engine.models.layers import Head, Layer, Linear, Norm, TokenEmbedding
 from tokenloft_engine.models.protocol import CacheSpec, Pass
 from tokenloft_engine.models.shape import Names, Shape
-from tokenloft_kernels import Backend, Forward, Matrix
+from tokenloft_kernels import Backend, Forward, Matrix, Weight
 
 
 class Transformer(Layer):
@@ -50,7 +49,7 @@ class Transformer(Layer):
                 Linear.load(checkpoint, backend, inputs, {f"{names.root}.{name}": outputs}) if width != hidden else None
             )
 
-        tokens = table(names.tokens, shape.vocab_size, width)
+        tokens = checkpoint.matrix(f"{names.root}.{names.tokens}", shape.vocab_size, width)
         self.tokens = TokenEmbedding(
             backend, f"{names.root}.{names.tokens}", backend.pack_vocabulary(tokens), shape.embedding_scale
         )
@@ -147,12 +146,11 @@ class Transformer(Layer):
         logits = self.head(hidden, batch)
         return logits if self.shape.logit_scale == 1 else logits.mul_(self.shape.logit_scale)
 
-    def _load_head(self, checkpoint: Checkpoint, name: str, tokens: Tensor) -> Head:
+    def _load_head(self, checkpoint: Checkpoint, name: str, tokens: Weight) -> Head:
         shape, weight, outputs = self.shape, f"{name}.weight", {name: self.shape.vocab_size}
-        # As in transformers, a stored head that differs from the embeddings wins over the config.
-        differs = weight in checkpoint and not torch.equal(checkpoint.peek(weight, *tokens.shape), tokens)
         bias = checkpoint.take(f"{name}.bias", shape.vocab_size) if shape.head_bias else None
-        if is_tied := shape.tied_embeddings and not differs:
+        # As in transformers, a stored head that differs from the embeddings wins over the config.
+        if is_tied := shape.tied_embeddings and not checkpoint.differs(name, tokens):
             checkpoint.drop(weight)
             if bias is None:
                 return Head(name, Linear(self.backend, self.tokens.table, outputs))

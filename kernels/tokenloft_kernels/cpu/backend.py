@@ -106,7 +106,7 @@ class CpuBackend(Backend):
         x, out = _checked(x, matrix.inputs), self._output(len(x), matrix.outputs)
         for part, target in matrix.targets(out) if isinstance(matrix, MixedMatrix) else [(matrix, out)]:
             assert isinstance(part, PanelMatrix)
-            arguments = self._prepared(x, part), part.argument, 0, part.bias, target, part.outputs
+            arguments = self._prepared(x, part), part.argument, 0, part.start, target, part.outputs
             self._call(part.form.linear, len(x), _SPREAD, *arguments)
         return out
 
@@ -211,7 +211,7 @@ class CpuBackend(Backend):
 
     def _grouped_linear(self, pairs: Tensor, starts: Tensor, layer: PanelExperts, rows: int) -> Tensor:
         whole, out = layer.whole, self._output(len(pairs), layer.outputs)
-        arguments = pairs, starts, whole.argument, whole.bias, out, layer.count, layer.outputs
+        arguments = pairs, starts, whole.argument, whole.start, out, layer.count, layer.outputs
         self._call(whole.form.grouped_linear, rows, _SPREAD, *arguments)
         return out
 

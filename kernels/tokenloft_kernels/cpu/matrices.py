@@ -57,15 +57,24 @@ _FORMS = {
 
 @dataclass(frozen=True)
 class PanelMatrix(Matrix):
-    bias: Tensor  # zeros if the layer has none
+    start: Tensor  # the bias, or zeros
     panels: Panels
     form: Form
     argument: Packed  # `panels`, ready for a call
 
     @classmethod
     def of(cls, panels: Panels, bias: Tensor | None, outputs: int, inputs: int) -> "PanelMatrix":
-        bias = torch.zeros(outputs) if bias is None else bias.detach().to(torch.float32, copy=True)
-        return cls(panels.words, bias, outputs, inputs, panels, _FORMS[type(panels)], pack(panels))
+        start = torch.zeros(outputs) if bias is None else bias.detach().to(torch.float32, copy=True)
+        return cls(
+            panels.words,
+            None if bias is None else start,
+            outputs,
+            inputs,
+            start,
+            panels,
+            _FORMS[type(panels)],
+            pack(panels),
+        )
 
 
 @dataclass(frozen=True)
@@ -83,10 +92,9 @@ class Packer:
         self.uses_bfloat16 = False
 
     def matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:
-        if not isinstance(weight, MixedWeight):
-            return PanelMatrix.of(self._panels(weight), bias, *weight.shape)
-        biases = [None] * len(weight.parts) if bias is None else bias.split([len(part) for part in weight.parts])
-        return MixedMatrix.of([self.matrix(*each) for each in zip(weight.parts, biases, strict=True)])
+        if isinstance(weight, MixedWeight):
+            return MixedMatrix.of(weight, bias, self.matrix)
+        return PanelMatrix.of(self._panels(weight), bias, *weight.shape)
 
     def experts(self, weights: Iterable[Weight], biases: Tensor | None) -> PanelExperts:
         parts = list(weights)
@@ -143,7 +151,7 @@ def _agrees(name: str, weight: Weight, pack_form: Callable[..., Panels], option:
     x, form = _sample()[:63].float(), matrix.form
     prepared, out = activations(len(x), form.prepared_width(matrix.panels)), activations(len(x), matrix.outputs)
     call_briefly(form.prepare, len(x), x, matrix.argument, prepared, matrix.inputs)
-    call_briefly(form.linear, len(x), prepared, matrix.argument, 0, matrix.bias, out, matrix.outputs)
+    call_briefly(form.linear, len(x), prepared, matrix.argument, 0, matrix.start, out, matrix.outputs)
     expected = x.double() @ to_floats(weight).double().T
     if (error := float(((out - expected).norm(dim=1) / expected.norm(dim=1)).max())) <= 0.02:
         return True

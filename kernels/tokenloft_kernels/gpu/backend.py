@@ -1,6 +1,6 @@
-"""The kernel interface on Triton kernels. Matrix products and sampling are torch's own."""
+"""The kernel interface on Triton kernels. Products on float weights are torch's own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,13 +14,17 @@ from tokenloft_kernels.backend import (
     Forward,
     KVCache,
     LoraSlots,
+    Matrix,
+    MixedMatrix,
     NormSpec,
     Rotary,
     Routing,
 )
-from tokenloft_kernels.gpu import attention, experts, lora, rows
+from tokenloft_kernels.formats import MixedWeight, Weight, concatenate
+from tokenloft_kernels.gpu import attention, experts, lora, quantized, rows
 from tokenloft_kernels.gpu.graphs import DecodeGraphs
 from tokenloft_kernels.metadata import AttentionMetadata
+from tokenloft_kernels.quantize import quantized as rounded
 from tokenloft_kernels.reference import ReferenceBackend
 
 INTERPRETED = not isinstance(rows._store, JITFunction)  # Triton reads TRITON_INTERPRET as it defines a kernel
@@ -38,6 +42,39 @@ class TritonBackend(ReferenceBackend):
             raise BackendError("Triton's interpreter cannot multiply bfloat16, so use float16 or float32")
         self.queues_work, self.graphs = True, not (INTERPRETED and device.type == "cuda")
         self.processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+
+    def pack_exactly(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        if isinstance(weight, Tensor):
+            return super().pack_exactly(weight, bias)
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        if isinstance(weight, MixedWeight):
+            return MixedMatrix.of(weight, bias, self.pack_exactly)
+        return quantized.pack(weight, bias, self.device)
+
+    def pack_experts(self, weights: Iterable[Weight], biases: Tensor | None = None) -> Experts:
+        parts = [rounded(weight, self.quantization) for weight in weights]
+        if isinstance(parts[0], Tensor) or isinstance(weight := concatenate(parts), MixedWeight):
+            return super().pack_experts(parts, biases)
+        whole = self.pack_exactly(weight, None if biases is None else biases.flatten())
+        assert isinstance(whole, quantized.QuantizedMatrix)
+        return quantized.QuantizedExperts(whole.weight, whole.bias, len(parts[0]), whole.inputs, len(parts), whole)
+
+    def lookup(self, table: Matrix, ids: Tensor, rows: int) -> Tensor:
+        if isinstance(table, quantized.QuantizedMatrix):
+            return quantized.lookup(table, ids[:rows], self.dtype)
+        return table.lookup(self, ids[:rows]) if isinstance(table, MixedMatrix) else super().lookup(table, ids, rows)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if not isinstance(matrix, quantized.QuantizedMatrix | MixedMatrix):
+            return super().linear(x, matrix)
+        x = self._input(x, matrix.inputs)
+        out = x.new_empty(len(x), matrix.outputs)
+        for part, target in matrix.targets(out) if isinstance(matrix, MixedMatrix) else [(matrix, out)]:
+            if isinstance(part, quantized.QuantizedMatrix):
+                quantized.linear(x, part, target)
+            else:
+                target.copy_(super().linear(x, part))
+        return out
 
     def allocate_cache(self, pages: int, spec: AttentionSpec) -> KVCache:
         if spec.head_size > attention.MAX_HEAD_SIZE:
@@ -88,8 +125,13 @@ class TritonBackend(ReferenceBackend):
         self, x: Tensor, routing: Routing, up: Experts, down: Experts, gate: Activation | Forward
     ) -> Tensor:
         pairs = experts.sort_pairs(routing, up.count)
-        gated = self._gate(experts.grouped_linear(self._input(x, up.inputs), up, pairs), gate)
-        return self._combine(experts.grouped_linear(self._input(gated, down.inputs), down, pairs), routing)
+        gated = self._gate(self._grouped_linear(x, up, pairs), gate)
+        return self._combine(self._grouped_linear(gated, down, pairs), routing)
+
+    def _grouped_linear(self, x: Tensor, layer: Experts, pairs: experts.SortedPairs) -> Tensor:
+        if isinstance(layer, quantized.QuantizedExperts):
+            return quantized.grouped_linear(self._input(x, layer.inputs), layer, pairs)
+        return experts.grouped_linear(self._input(x, layer.inputs), layer, pairs)
 
     def capture(self, forward: Forward, width: int, metadata: AttentionMetadata) -> Forward:
         return DecodeGraphs(forward, width, metadata, self.device, self.dtype) if self.graphs else forward

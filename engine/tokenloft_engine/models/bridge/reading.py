@@ -9,7 +9,9 @@ import torch
 import transformers
 from torch import nn
 
+from tokenloft_engine.checkpoints.checkpoint import Checkpoint
 from tokenloft_engine.errors import ModelError
+from tokenloft_engine.models.bridge.quantized import QuantizedModel
 from tokenloft_engine.models.bridge.weights import holds_matrix
 
 Task = Literal["generate", "embed", "score"]
@@ -51,9 +53,11 @@ def choose_class(config: Any, embeds: bool) -> tuple[Any, Task]:
     return model_class, "generate"
 
 
-def read_model(model_class: Any, folder: Path, config: Any, stored: torch.dtype) -> Any:
+def read_model(
+    model_class: Any, folder: Path, config: Any, stored: torch.dtype, quantized: Checkpoint | None = None
+) -> Any:
     """Matrices stay in the type in which they are stored, and all else is float32."""
-    thread = threading.current_thread()
+    thread, lazy = threading.current_thread(), quantized and QuantizedModel(model_class, config, quantized, stored)
 
     def narrow(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
         if threading.current_thread() is thread and parameter.is_meta and holds_matrix(module, name, parameter):
@@ -63,8 +67,9 @@ def read_model(model_class: Any, folder: Path, config: Any, stored: torch.dtype)
     # Asking transformers for a 16-bit model would change torch's default type for the threads that are serving, too.
     with nn.modules.module.register_module_parameter_registration_hook(narrow):
         model, report = model_class.from_pretrained(
-            folder,
-            config=config,
+            None if lazy else folder,
+            config=lazy.config if lazy else config,
+            state_dict=lazy.state if lazy else None,
             dtype=torch.float32,
             attn_implementation="eager",
             experts_implementation="eager",
@@ -73,6 +78,8 @@ def read_model(model_class: Any, folder: Path, config: Any, stored: torch.dtype)
     is_headless = model.base_model is model  # then its pooler, which checkpoints often leave out, is not used
     if missing := sorted(name for name in report["missing_keys"] if not (is_headless and name.startswith("pooler."))):
         raise ModelError(f"the checkpoint lacks the weight {missing[0]}")
+    if lazy:
+        lazy.attach(model)
     return model.eval().requires_grad_(False)
 
 

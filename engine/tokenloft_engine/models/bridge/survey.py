@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from tokenloft_engine.models.bridge.quantized import source_of
 from tokenloft_engine.models.bridge.weights import holds_matrix
 
 _CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
@@ -34,7 +35,7 @@ def cache_argument(module: nn.Module) -> str | None:
 
 
 class InFloat32(TorchFunctionMode):
-    """Widens each 16-bit matrix just for the operation that uses it, so that no float32 copy of the model exists."""
+    """Widens each matrix just for the operation that uses it, so that no float32 copy of the model exists."""
 
     def __init__(self, model: nn.Module, on_use: Callable[[set[nn.Module]], None] = lambda owners: None) -> None:
         super().__init__()
@@ -57,12 +58,20 @@ class InFloat32(TorchFunctionMode):
             return function(*args, **kwargs)
         for matrix in matrices:
             self._on_use(self._owners[id(matrix)])
-        if name in _PICKING:
+        if (source := source_of(matrices[0])) and source.experts and name == "__getitem__" and _is_number(args[1]):
+            return source.to_floats(int(args[1]))
+        if name in _PICKING and not source:
             return function(*args, **kwargs).float()
         return function(*map(self._widen, args), **{key: self._widen(each) for key, each in kwargs.items()})
 
     def _widen(self, argument: Any) -> Any:
-        return argument.float() if id(argument) in self._owners else argument
+        if id(argument) not in self._owners:
+            return argument
+        return source.to_floats() if (source := source_of(argument)) else argument.float()
+
+
+def _is_number(index: object) -> bool:
+    return isinstance(index, int) or (isinstance(index, Tensor) and index.ndim == 0)
 
 
 def survey(model: Any, ids: Tensor, cache: Any = None, **inputs: Tensor) -> Survey:

@@ -1,6 +1,6 @@
 """Moves a model's matrices into the back end's layout, and makes its modules multiply with the back end's kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from tokenloft_engine.models.bridge.quantized import source_of
 from tokenloft_engine.models.bridge.step import current_step
 from tokenloft_engine.models.layers import Head, Linear, TokenEmbedding
-from tokenloft_kernels import Backend, Matrix, Routing
+from tokenloft_kernels import Backend, Matrix, Routing, Weight
 
 if TYPE_CHECKING:
     from tokenloft_engine.models.bridge.survey import Survey
@@ -43,6 +44,8 @@ class Packer:
                         setattr(module, part, self._placeholder(parameter))
         self._shared.clear()
         for parameter in model.parameters():
+            if source := source_of(parameter):  # it was not packed, as in a vision tower
+                parameter.data = source.to_floats()
             parameter.data = parameter.to(backend.device, backend.dtype if parameter.is_floating_point() else None)
         model.to(backend.device)  # its buffers, which stay float32 as transformers keeps them
 
@@ -61,10 +64,10 @@ class Packer:
         return None
 
     def _linear(self, name: str, module: Any) -> Callable[[Tensor], Tensor]:
-        backend, weight = self._backend, module.weight.T if isinstance(module, Conv1D) else module.weight
-        matrix = self._shared.get(module.weight) if module.bias is None else None
+        backend, matrix = self._backend, self._shared.get(module.weight) if module.bias is None else None
         pack = backend.pack_vocabulary if module is self._head else backend.pack
-        linear = Linear(backend, matrix or pack(weight.detach(), module.bias), {name: len(weight)})
+        matrix = matrix or pack(next(_weights(module.weight, isinstance(module, Conv1D))), module.bias)
+        linear = Linear(backend, matrix, {name: matrix.outputs})
         if module is self._head:
             self.layers.append(head := Head(name, linear))
             return partial(_by_rows, lambda rows: head(rows, current_step().batch), backend.dtype)
@@ -80,7 +83,7 @@ class Packer:
 
     def _embedding(self, name: str, module: Any, scale: float) -> Callable[[Tensor], Tensor]:
         backend = self._backend
-        table = self._shared.get(module.weight) or backend.pack_vocabulary(module.weight.detach())
+        table = self._shared.get(module.weight) or backend.pack_vocabulary(next(_weights(module.weight, False)))
         self._shared[module.weight] = table
         tokens = TokenEmbedding(backend, name, table, scale) if module is self._tokens else None
         if tokens:
@@ -102,7 +105,7 @@ class Packer:
         backend, gate = self._backend, module._apply_gate if module.has_gate else module.act_fn
         up, down = (
             backend.pack_experts(
-                (weight.T if module.is_transposed else weight for weight in getattr(module, name).detach()),
+                _weights(getattr(module, name), module.is_transposed),
                 getattr(module, f"{name}_bias") if module.has_bias else None,
             )
             for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
@@ -114,6 +117,13 @@ class Packer:
             return backend.mix_experts(x.to(backend.dtype), routing, up, down, gate).to(x.dtype)
 
         return mix
+
+
+def _weights(parameter: Tensor, transposed: bool) -> Iterator[Weight]:
+    """Its [outputs, inputs] matrix, or that of each expert."""
+    if source := source_of(parameter):
+        return map(source.read, range(source.experts or 1))
+    return (each.T if transposed else each for each in (parameter if parameter.ndim == 3 else parameter[None]).detach())
 
 
 def _by_rows(product: Callable[[Tensor], Tensor], dtype: torch.dtype, x: Tensor) -> Tensor:

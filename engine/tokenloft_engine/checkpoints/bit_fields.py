@@ -1,0 +1,19 @@
+"""Encodings that several quantized formats share."""
+
+import torch
+from torch import Tensor
+
+E2M1_TWICE = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # MXFP4's values, doubled to be integers
+
+
+def e8m0_halved(exponents: Tensor) -> Tensor:
+    """The scales that go with E2M1_TWICE. Bfloat16 holds each exactly."""
+    return torch.exp2(exponents.float() - 128).bfloat16()
+
+
+def unpack_bits(packed: Tensor, bits: int) -> Tensor:
+    """Cuts the integers along the last axis into fields of `bits`, lowest first, and gives each a byte."""
+    data = packed.contiguous().view(torch.uint8)
+    if bits == 8:
+        return data
+    return torch.stack([data >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], dim=-1).flatten(-2)
