@@ -1,5 +1,6 @@
 """Messages, and Responses as Codex speaks it, on a scripted model. The SDKs' types check every reply and event."""
 
+import base64
 import json
 
 import anthropic
@@ -8,7 +9,7 @@ import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 from openai.types.responses import ResponseItem
 
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.e2e import test_responses as responses
 from tests.e2e.scripted import Script, call
 from tests.e2e.server import KEY, accepted, refusal, serve
@@ -29,13 +30,20 @@ def script(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, script):
+def seeing(tmp_path_factory):
+    """The name of a second model, which takes images."""
+    tiny_vision.save(folder := tmp_path_factory.mktemp("seeing"), "gemma3")
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, script, seeing):
     from transformers import AutoConfig
 
     model = tiny.save_model(tmp_path_factory.mktemp("model"), "llama")
     AutoConfig.from_pretrained(model, max_position_embeddings=CONTEXT).save_pretrained(model)
     environment = script.environment | {"TOKENLOFT_MAX_RESPONSE_BYTES_PER_PROJECT": "300000"}
-    flags = "--kv-cache-tokens", 4096, "--speculative-tokens", 0
+    flags = "--kv-cache-tokens", 4096, "--speculative-tokens", 0, "--dtype", "float32", "--model", seeing
     with serve(tmp_path_factory.mktemp("home"), model, *flags, env=environment) as running:
         yield running
 
@@ -211,6 +219,23 @@ def respond(server, script, reply, **body):
 
 def counted(server, **body):
     return server.sdk().responses.input_tokens.count(model="m", **body).input_tokens
+
+
+def test_an_image_gives_the_same_reply_in_all_three_apis(server, seeing):
+    data = base64.b64encode(tiny_vision.file_of(tiny_vision.picture(40, 40))).decode()
+    url, words = f"data:image/png;base64,{data}", {"type": "text", "text": "What?"}
+    chat = server.chat(model=seeing, max_tokens=8, **said({"type": "image_url", "image_url": {"url": url}}, words))
+    expected = chat["choices"][0]["message"]["content"], chat["usage"]["prompt_tokens"]
+
+    asked = said({"type": "image", "source": PIXEL | {"data": data}}, words) | {"model": seeing}
+    reply = message(server, max_tokens=8, **asked)
+    assert (reply["content"][0]["text"], prompt_tokens(reply)) == expected
+    assert sdk(server).messages.count_tokens(**asked).input_tokens == expected[1]
+
+    asked = {"model": seeing, "input": said({"type": "input_image", "image_url": url}, words)["messages"]}
+    response = responses.create(server, **asked)
+    assert (responses.text_of(response), response["usage"]["input_tokens"]) == expected
+    assert server.sdk().responses.input_tokens.count(**asked).input_tokens == expected[1]
 
 
 def test_hosted_tools_are_left_out(server):

@@ -55,7 +55,13 @@ class UploadForm(forms.Form):
         label="Files",
         required=False,
         allow_empty_file=True,
-        widget=_FilesInput({"class": "control", "data-max-bytes": settings.MAX_ADAPTER_BYTES}),
+        widget=_FilesInput(
+            {
+                "class": "control",
+                "data-max-bytes": settings.MAX_ADAPTER_BYTES,
+                "data-advice": "Leave out optimizer state and checkpoints.",
+            }
+        ),
         help_text="The files that the trainer saved, with its tokenizer's, or a zip of their folder.",
     )
     source = Text(label="Or a hub id, or a folder on the server", required=False)
