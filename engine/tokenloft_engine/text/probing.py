@@ -134,8 +134,10 @@ def probe(attempt: Attempt, knows_tools: bool) -> Abilities:
     exchange = [calling(1), _result()]
     results = knows_tools and keeps(USER, *exchange, ASSISTANT, USER2)
     exchange = exchange if results else [ASSISTANT]
-    # DeepSeek's templates treat the first call of a conversation differently, so the text goes with a later one.
-    with_text = render(USER, *exchange, calling(2, text="ProbeText"), _result(2), ASSISTANT, USER2, tools=tools)
+    # DeepSeek's templates treat the first call of a conversation differently, so there are two.
+    two_calls = [each for number in (1, 2) for each in (calling(number, text=f"ProbeText{number}"), _result(number))]
+    with_text = render(USER, *two_calls, ASSISTANT, USER2, tools=tools)
+    shows_text_first = all(0 <= with_text.find(f"ProbeText{n}") < with_text.find(f"ProbeTool{n}") for n in (1, 2))
     thought = {"role": "assistant", "content": [{"type": "thinking", "thinking": "ProbeThought"}]}
     return Abilities(
         strings=strings,
@@ -154,6 +156,6 @@ def probe(attempt: Attempt, knows_tools: bool) -> Abilities:
         arguments=arguments if results else None,
         results=results,
         parallel_calls=keeps(USER, calling(1, 2), _result(1), _result(2)),
-        text_with_calls=0 <= with_text.find("ProbeText") < with_text.find("ProbeTool2"),
+        text_with_calls=shows_text_first and keeps(USER, *two_calls, ASSISTANT, USER2),
         user_after_results=keeps(USER, *exchange, USER2),
     )
