@@ -145,6 +145,7 @@ def _reserve_memory(ticket: Ticket, call: Call, requests: list[Request], rooms: 
         ticket.require_possible(at_once + per_token * sum(rooms), remedy)
     ticket.add_sequences(len(requests))
     ticket.reserve(at_once, _ASK_FOR_LESS)
+    ticket.end_loading()
     return per_token
 
 

@@ -34,6 +34,10 @@ class Queue:
         return asyncio.Semaphore(_THREADS_A_PROJECT)
 
     @cached_property
+    def loading_turns(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(_THREADS_A_PROJECT)
+
+    @cached_property
     def view_turns(self) -> asyncio.Semaphore:
         return asyncio.Semaphore(_VIEWS_A_PROJECT)
 
@@ -68,11 +72,13 @@ class Ticket:
     def __init__(self, queues: Queues, name: str, queue: Queue) -> None:
         self.queue, self._queues, self._name = queue, queues, name
         self.bytes = self._sequences = self._upload_bytes = 0
+        self._is_loading = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.end_loading()
         self.release(self.bytes)
         self.queue.sequences -= self._sequences
         self.queue.upload_bytes -= self._upload_bytes
@@ -93,6 +99,17 @@ class Ticket:
             raise _full(f"it may be uploading {_mebibytes(limit)} at a time")
         self.queue.upload_bytes += size
         self._upload_bytes += size
+
+    async def begin_loading(self) -> None:
+        """Before reading stored data of unknown size. Few requests of a project may hold any that is not reserved."""
+        await self.queue.loading_turns.acquire()
+        self._is_loading = True
+
+    def end_loading(self) -> None:
+        """What was read is now reserved, or no longer held."""
+        if self._is_loading:
+            self._is_loading = False
+            self.queue.loading_turns.release()
 
     def require_possible(self, size: int, remedy: str) -> None:
         """Refuses a request that could not take `size` more bytes even on an idle server."""

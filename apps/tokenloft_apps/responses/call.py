@@ -51,6 +51,10 @@ class ResponseCall(TranslatedCall):
     def reply_id(self) -> str:
         return self._id
 
+    @property
+    def refers_to_stored(self) -> bool:
+        return bool(self.body.previous_response_id) or any(referred_id(item) is not None for item in self.body.items)
+
     async def look_up(self, caller: Caller) -> None:
         self._project_id = caller.project_id or ""
         references = {each for each in map(referred_id, self.body.items) if each is not None}

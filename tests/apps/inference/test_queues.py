@@ -72,3 +72,15 @@ async def test_one_project_holds_two_threads_even_if_it_hangs_up(queues):
         assert len(begun) == 2
         released.set()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def test_two_requests_of_a_project_at_a_time_hold_stored_data_that_is_not_yet_reserved(queues):
+    with ExitStack() as held:
+        tickets = [held.enter_context(queues.enter("a")) for _ in range(3)]
+        with queues.enter("a") as refused:
+            await refused.begin_loading()
+            waiting = [asyncio.create_task(ticket.begin_loading()) for ticket in tickets]
+            await asyncio.sleep(0)
+            assert [task.done() for task in waiting] == [True, False, False]
+        tickets[0].end_loading()
+        await asyncio.wait_for(asyncio.gather(*waiting), 60)

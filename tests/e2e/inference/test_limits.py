@@ -2,11 +2,12 @@
 
 import json
 import socket
+from functools import partial
 
 import pytest
 
 from tests.e2e.inference.conftest import PROJECT_BYTES
-from tests.e2e.server import ADMIN_KEY, accepted, eventually, refusal
+from tests.e2e.server import ADMIN_KEY, accepted, at_once, eventually, refusal
 
 HI = [{"role": "user", "content": "hello"}]
 ROUTES = [
@@ -116,3 +117,13 @@ def test_and_each_refusal_of_a_known_key(server):
     for expected, reply in replies.items():
         found = explained(server, reply.headers["x-request-id"])
         assert (found["outcome"], found["code"], found["model"], found["user"]) == ("refused", *expected)
+
+
+def test_follow_ups_take_turns_to_read_their_conversation_and_every_ending_frees_the_turn(server):
+    first = accepted(server.post("/v1/responses", input="a", max_output_tokens=16))["id"]
+    follow_ups = [("/v1/responses", first), ("/v1/responses", "resp_0"), ("/v1/responses/input_tokens", first)] * 3
+    replies = at_once(
+        partial(server.post, path, input="b", previous_response_id=previous, max_output_tokens=16)
+        for path, previous in follow_ups
+    )
+    assert [reply.status_code for reply in replies] == [200, 400, 200] * 3

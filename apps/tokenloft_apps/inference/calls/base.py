@@ -81,6 +81,11 @@ class Call(ABC):
     def streams(self) -> bool:
         return False
 
+    @property
+    def refers_to_stored(self) -> bool:
+        """Whether `look_up` may read much more than the body holds."""
+        return False
+
     async def look_up(self, caller: Caller) -> None:  # noqa: B027
         """Fetches what the body refers to. Comes before the pipeline."""
 

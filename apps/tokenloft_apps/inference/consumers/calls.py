@@ -36,7 +36,7 @@ class CallConsumer(QueuedConsumer):
         request_id = self.scope["request_id"]
         call = self.call = self._call_type(await self.parsed_body(self._call_type.body_type), request_id)
         call.is_small = len(self._body) <= _SMALL_BODY_BYTES
-        await call.look_up(caller)
+        await self.look_up(call, caller)
         if isinstance(call, StreamingCall) and call.streams:
             await self._answer_in_events(caller, call)
         else:

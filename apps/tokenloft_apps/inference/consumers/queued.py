@@ -55,9 +55,18 @@ class QueuedConsumer(ApiConsumer):
     async def _answer_or_pass_on(self, caller: Caller) -> None:
         try:
             await self.answer(caller)
-        except HeldElsewhere as elsewhere:
-            with suppress(ConnectionError):  # the server cuts the connection of a reply that is left unfinished
-                await elsewhere.relay(self.scope, self._body, self.base_send)
+            return
+        except HeldElsewhere as error:
+            elsewhere = error.with_traceback(None)
+        self.call = None  # it may hold a stored conversation, which the other replica reads for itself
+        self.ticket.end_loading()
+        with suppress(ConnectionError):  # the server cuts the connection of a reply that is left unfinished
+            await elsewhere.relay(self.scope, self._body, self.base_send)
+
+    async def look_up(self, call: Call, caller: Caller) -> None:
+        if call.refers_to_stored:
+            await self.ticket.begin_loading()
+        await call.look_up(caller)
 
     async def parsed_body(self, body_type: type[Body]) -> Body:
         return await parse(self._body, body_type, self.ticket)

@@ -57,7 +57,7 @@ class CountTokens(_UnbilledConsumer):
     async def answer(self, caller: Caller) -> None:
         body = await self.parsed_body(self._call_type.body_type)
         call = self.call = self._call_type(body, self.scope["request_id"])
-        await call.look_up(caller)
+        await self.look_up(call, caller)
 
         def count(target: Target) -> Json:
             call.target = target
