@@ -45,7 +45,6 @@ def _tabs(request: HttpRequest) -> dict[str, str]:
 @admin.register(Alert)
 class AlertAdmin(ReadOnly, ProjectAdminBase):
     list_display = ["time", "level", "message"]
-    list_display_links = None
     list_filter = [ProjectFilter, *day_filters("created_at")]
     ordering = ["-id"]
     view_fields = list_display

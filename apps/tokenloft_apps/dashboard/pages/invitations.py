@@ -54,7 +54,6 @@ _INVITE = Command(
 @admin.register(Invitation)
 class InvitationAdmin(AdminBase):
     list_display = ["email", "role", "state", "expires"]
-    list_display_links = None
     search_fields = ["email"]
     ordering = ["-created_at"]
     view_fields = list_display
