@@ -18,24 +18,24 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests import peft_loop, tiny
 from tests.e2e.server import Server, eventually, serve
+from tests.e2e.test_finetuning import trainers_of
 from tokenloft_kernels.cpu.cores import usable_cores
 
 SEED, BATCH_SIZE, WARM_UP_STEPS = 1, 4, 2
 PATIENCE_SECONDS = 3600
-WORDS = "the owl asks which room holds our next meeting and when a quick answer about its order may arrive".split()  # noqa: SIM905
+WORDS = ["the", "owl", "asks", "which", "room", "holds", "our", "next", "meeting", "and", "when", "it", "may", "start"]
 
 
-def chats(count: int) -> list[dict[str, Any]]:
+def chats(count: int, words: int) -> list[dict[str, Any]]:
     draw = random.Random(SEED)
 
     def text() -> str:
-        return " ".join(draw.choices(WORDS, k=draw.randint(20, 40)))
+        return " ".join(draw.choices(WORDS, k=draw.randint(words // 2, words)))
 
     return [peft_loop.chat(text(), text()) for _ in range(count)]
 
@@ -53,7 +53,7 @@ def running_job(server: Server, examples: list[dict[str, Any]]) -> Iterator[str]
     finally:
         if not client.fine_tuning.jobs.retrieve(job.id).finished_at:
             client.fine_tuning.jobs.cancel(job.id)
-        eventually(lambda: not trainers_of(server))
+        eventually(lambda: not trainers_of(server.process))
 
 
 def wait_for_step(server: Server, job_id: str, step: int) -> int:
@@ -68,12 +68,8 @@ def wait_for_step(server: Server, job_id: str, step: int) -> int:
     raise TimeoutError
 
 
-def trainers_of(server: Server) -> list[psutil.Process]:
-    return [each for each in psutil.Process(server.process.pid).children() if "finetuning" in str(each.cmdline())]
-
-
 def speed(server: Server, options: argparse.Namespace) -> None:
-    examples = chats(1000)
+    examples = chats(1000, options.words)
     with running_job(server, examples) as job_id:
         first = wait_for_step(server, job_id, wait_for_step(server, job_id, 0) + 1)
         started = time.perf_counter()
@@ -96,9 +92,9 @@ def speed(server: Server, options: argparse.Namespace) -> None:
 
 def memory(server: Server, options: argparse.Namespace) -> None:
     for count in options.examples:
-        with running_job(server, chats(count)) as job_id:
+        with running_job(server, chats(count, options.words)) as job_id:
             wait_for_step(server, job_id, options.steps)
-            [trainer] = trainers_of(server)
+            [trainer] = trainers_of(server.process)
             [peak] = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{trainer.pid}/status").read_text())
         print(f"memory: {int(peak) // 1024} MiB at the peak with {count:,} examples")
 
@@ -113,9 +109,9 @@ def neighbour(server: Server, options: argparse.Namespace) -> None:
         return statistics.median(rates)
 
     before = stream_rate()
-    with running_job(server, chats(4000)):
+    with running_job(server, chats(max(options.examples), options.words)):
         beside = stream_rate()
-        assert trainers_of(server), "The job ended before the streams did"
+        assert trainers_of(server.process), "The job ended before the streams did"
     alone = statistics.mean([before, stream_rate()])
     print(f"neighbour: {beside:.1f} tokens/s beside a job, and {alone:.1f} alone: a ratio of {beside / alone:.2f}")
 
@@ -125,6 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help="By default all three.")
     parser.add_argument("--model", default=tiny.SMOL, help="One with a ChatML template.")
+    parser.add_argument("--words", type=int, default=40, help="The most in a question, or in an answer.")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--examples", type=int, nargs="+", default=[1000, 10_000])
     parser.add_argument("--streams", type=int, default=5)

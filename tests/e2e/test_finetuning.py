@@ -32,7 +32,8 @@ def has_said(client, job, start_of_message):
 
 
 def trainers_of(process):
-    return [child for child in psutil.Process(process.pid).children() if "finetuning" in " ".join(child.cmdline())]
+    children = (each for each in psutil.process_iter(["ppid", "cmdline"]) if each.info["ppid"] == process.pid)
+    return [child for child in children if "finetuning" in str(child.info["cmdline"])]
 
 
 @pytest.fixture(scope="module")
