@@ -17,7 +17,7 @@ from django.utils import timezone
 
 from tokenloft_apps.registry.prices import Prices
 from tokenloft_apps.registry.replicas import SERVER_ID
-from tokenloft_apps.tenants.caller import Limits
+from tokenloft_apps.tenants.caller import Limits, Owner
 from tokenloft_apps.usage.budgets import NOTHING, Amount, Budgets, OwnedLimits, day_of, tally_ids
 from tokenloft_apps.usage.rates import Bucket, Rates, bucket_id
 
@@ -110,10 +110,9 @@ class Books:
         self.now = timezone.now().timestamp()  # after the wait for the lock, so no bucket is newer
 
         limits = {subject_id: Limits(*values) for subject_id, *values in found["project"] + found["keys"]}
-        of_project = ("project", project_id, limits.get(project_id, Limits()))
+        of_project: tuple[Owner, str, Limits] = ("project", project_id, limits.get(project_id, Limits()))
         self.limits: dict[str, OwnedLimits] = {  # by key
-            key_id: (("key", key_id, limits.get(key_id, Limits())), of_project)  # type: ignore[dict-item,misc]
-            for key_id in needs.key_ids
+            key_id: (("key", key_id, limits.get(key_id, Limits())), of_project) for key_id in needs.key_ids
         }
         self.prices = dict.fromkeys(needs.models, Prices()) | {name: Prices(*rest) for name, *rest in found["prices"]}
         self.entries = {
