@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 
 from tokenloft_apps.adapters import residency
@@ -19,7 +19,7 @@ from tokenloft_apps.inference.wire.prompts import naming_prompt
 from tokenloft_apps.registry.runtime import get_runtime
 from tokenloft_apps.tenants.caller import Caller
 from tokenloft_apps.usage.metering import AdmissionRequest, admit
-from tokenloft_engine import ContextLengthError, EngineStoppedError, Request, RequestError
+from tokenloft_engine import ContextLengthError, EngineStoppedError, Request, RequestError, SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -151,10 +151,10 @@ def _reserve_memory(ticket: Ticket, call: Call, requests: list[Request], rooms: 
 
 def _log(caller: Caller, request_id: str, target: Target, requests: list[Request]) -> None:
     first = requests[0]
-    defaults, start = vars(type(first.params)()), target.base.engine.tokenizer.decode(first.prompt[:_LOGGED_TOKENS])
+    defaults, start = asdict(SamplingParams()), target.base.engine.tokenizer.decode(first.prompt[:_LOGGED_TOKENS])
     logger.info(
         "Request %s: key=%s model=%r sequences=%d params=%.500r prompt_tokens=%d prompt=%.200r",
         *(request_id, caller.key_id, target.name, len(requests)),
-        {name: value for name, value in vars(first.params).items() if value != defaults[name]},
+        {name: value for name, default in defaults.items() if (value := getattr(first.params, name)) != default},
         *(len(first.prompt), start),
     )

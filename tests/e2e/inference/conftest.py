@@ -45,7 +45,7 @@ def server(checkpoints, folders, collector, tmp_path_factory):
         "OTEL_BSP_SCHEDULE_DELAY": "50",
         "no_proxy": "*",
     }
-    flags = "--dtype", "float32", "--kv-cache-tokens", 8192, "--allowed-media-domains", "127.0.0.1"
+    flags = "--dtype", "float32", "--kv-cache-tokens", 8192, "--allowed-media-domains", "127.0.0.1", "--log-requests"
     with serve(tmp_path_factory.mktemp("home"), checkpoints("llama"), *flags, env=env) as server:
         path = "/v1/organization/models"
         models = [{"name": name, "source": str(folder)} for name, folder in folders.items()]
