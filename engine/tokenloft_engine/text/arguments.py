@@ -103,7 +103,7 @@ class LiteralArguments:
 
     @property
     def start(self) -> str:
-        return regex.escape(self.brackets[0])
+        return str(regex.escape(self.brackets[0]))
 
     @property
     def markup(self) -> tuple[str, ...]:

@@ -73,7 +73,7 @@ class Cursor:
             if text := self.take((found.start() if found else len(self._text)) - self._at):
                 sink(text)
             if found and not found.partial:
-                return found[0]
+                return str(found[0])
             if self.ended:
                 return None
             yield

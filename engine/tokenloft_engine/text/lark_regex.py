@@ -79,7 +79,7 @@ def lark_to_regex(grammar: str) -> str:
 
 def escape(text: str) -> str:
     """For Rust's regular expressions, which refuse some of the escapes that Python's `re.escape` writes."""
-    return regex.sub(r"[\\.+*?()|\[\]{}^$#&~\x00-\x1f-]", lambda found: f"\\x{ord(found[0]):02x}", text)
+    return str(regex.sub(r"[\\.+*?()|\[\]{}^$#&~\x00-\x1f-]", lambda found: f"\\x{ord(found[0]):02x}", text))
 
 
 class _Reader:

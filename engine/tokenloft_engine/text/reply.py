@@ -10,7 +10,7 @@ import regex
 from tokenloft_engine.text.arguments import JsonArguments, to_json
 from tokenloft_engine.text.cursor import SPACE, Cursor, Reading, loosely
 from tokenloft_engine.text.formats import HARMONY, HARMONY_ANALYSIS, HERMES, THINK, ReasoningFormat, ToolFormat
-from tokenloft_engine.text.messages import Message, calls_of
+from tokenloft_engine.text.messages import Message, calls_of, text_of
 from tokenloft_engine.text.pieces import PieceWriter, ReplyPiece
 from tokenloft_engine.text.tool_parser import NAME, ToolParser, read_arguments
 from tokenloft_engine.text.tools import CallRules
@@ -67,9 +67,9 @@ class ReplyFormat:
         text = tags.write(reasoning, opened=self.stage == "thinking") if has_thought else ""
         if not (calls and self.is_harmony):
             written = self.tools.write(calls, after_text=bool(message["content"])) if calls else ""
-            return text + tags.before_answer + message["content"] + written
+            return text + tags.before_answer + text_of(message) + written
         preamble = message["content"] and f"<|channel|>commentary<|message|>{message['content']}{tags.closer}"
-        return text + preamble + self.tools.write(calls)
+        return text + str(preamble) + self.tools.write(calls)
 
 
 class ReplyParser:

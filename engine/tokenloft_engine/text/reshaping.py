@@ -57,7 +57,7 @@ def _pair_results(messages: Sequence[Message], tool_format: ToolFormat) -> list[
     """
     turns: list[Message] = []
     for calling, results in _exchanges(messages):
-        calls = [
+        calls: list[Message] = [
             {"id": _call_id(call, f"{len(turns)}.{place}", tool_format), "type": "function"}
             | {"function": {"name": name, "arguments": arguments}}
             for place, (call, (name, arguments)) in enumerate(

@@ -56,7 +56,7 @@ def keywords(schema: Schema) -> set[str]:
 
 def alternatives(schema: Any, root: Schema) -> list[Schema]:
     """Schemas of one type each that together allow what `schema` does, as far as that is simple to say."""
-    found, pending = [], [schema]
+    found, pending = list[Schema](), [schema]
     for _ in range(_MAX_ALTERNATIVES):
         if not pending:
             return found
