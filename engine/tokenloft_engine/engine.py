@@ -21,6 +21,7 @@ from tokenloft_engine.execution.images import ImageEncoder
 from tokenloft_engine.execution.memory import DeviceMemory, memory_of
 from tokenloft_engine.execution.overlap import OverlappedStepper
 from tokenloft_engine.execution.profiling import heaviest_step
+from tokenloft_engine.execution.ranks import LeadingAdapterLoader, LeadingRunner
 from tokenloft_engine.execution.runner import ModelRunner
 from tokenloft_engine.execution.sizes import step_sizes
 from tokenloft_engine.execution.stepper import Stepper
@@ -54,7 +55,8 @@ class Engine:
             self.tokenizer, template, tool_call_parser=config.tool_call_parser, reasoning_parser=config.reasoning_parser
         )
         self.grammars = GrammarCompiler(self.tokenizer)
-        self.adapters = AdapterLoader(self.model, config)
+        self._ranks = ranks = loaded.ranks
+        self.adapters = LeadingAdapterLoader(ranks, self.model, config) if ranks else AdapterLoader(self.model, config)
 
         backend = self.model.backend
         self.backend_name, self.device = backend.name, backend.device
@@ -71,7 +73,8 @@ class Engine:
             backend.device,
             windowed,
         )
-        self._runner = runner = ModelRunner(self.model, metadata, sizes.state_slots, windows)
+        parts = self.model, metadata, sizes.state_slots, windows
+        self._runner = runner = LeadingRunner(ranks, *parts) if ranks else ModelRunner(*parts)
         self._executor = executor = Executor(runner, self.pooling)
         self._memory.admit(runner, lambda: executor.run(heaviest_step(runner, self.tokenizer)), config)
         self.max_model_len = min(self.model.max_length, runner.longest_sequence)
@@ -90,7 +93,8 @@ class Engine:
             attention_cost=sizes.attention_cost,
         )
         self._prompts: WeakValueDictionary[Hashable, Prompt] = WeakValueDictionary()  # of the requests that are here
-        stepper = OverlappedStepper if backend.queues_work else Stepper
+        # Overlap feeds a step with tokens that exist only on this rank's device.
+        stepper = OverlappedStepper if backend.queues_work and not ranks else Stepper
         self._stepper = stepper(self._scheduler, executor, config.speculative_tokens)
         self._generations = self._stepper.generations
         self._publish_stats()
@@ -107,6 +111,11 @@ class Engine:
         config = config or EngineConfig()
         memory = memory or memory_of(device_for(config).type)
         return memory.load(lambda: cls(load_model(source, config, progress=progress, memory=memory), config, memory))
+
+    @property
+    def alive(self) -> bool:
+        """False for good once a process that holds a share of the model has ended. Any thread may ask."""
+        return not self._ranks or self._ranks.alive
 
     @property
     def busy(self) -> bool:

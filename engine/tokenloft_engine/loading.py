@@ -1,9 +1,10 @@
 """From a folder or a hub id to a model that is ready to run."""
 
 import logging
+import pkgutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,16 @@ from tokenloft_engine.checkpoints.settings import ModelSettings
 from tokenloft_engine.config import EngineConfig
 from tokenloft_engine.errors import ModelError
 from tokenloft_engine.execution.memory import DeviceMemory, require_room
+from tokenloft_engine.execution.ranks import Ranks
 from tokenloft_engine.models.bridge.building import build_decoder, build_encoder
+from tokenloft_engine.models.bridge.plan import plan_of
 from tokenloft_engine.models.bridge.reading import read_model
 from tokenloft_engine.models.bridge.vision import Vision
 from tokenloft_engine.models.choosing import Bridged, Native, choose, find_family, refusing
 from tokenloft_engine.models.pooling import Pooling
 from tokenloft_engine.models.protocol import Model
 from tokenloft_engine.models.rotary import scaled_context
+from tokenloft_engine.shards import Shard
 from tokenloft_engine.text.pairs import PairEncoder
 from tokenloft_engine.text.tokenizer import Tokenizer
 from tokenloft_kernels import AttentionSpec, Backend, BackendError, choose_device, usable_backends
@@ -39,6 +43,7 @@ class LoadedModel:
     generation_defaults: dict[str, Any] = field(default_factory=dict)
     vision: Vision | None = None  # if it takes images
     pairs: PairEncoder | None = None  # if it is a reranker
+    ranks: Ranks | None = None  # if it is split across processes
 
 
 def download(source: str | Path, config: EngineConfig, progress: Progress | None = None) -> Path:
@@ -58,10 +63,53 @@ def load_model(
     if settings.is_quantized and config.quantization:
         raise ModelError(f"{source} is already quantized, so leave out the quantization {config.quantization}.")
     require_room(settings, config, backends[0], memory)
+    generates = choice.generates if isinstance(choice, Native) else choice.task == "generate"
+    if config.tensor_parallel_size == 1 or not generates:  # an embedder or a reranker is small, and is not split
+        return _load(choice, settings, config, backends, progress, Shard())
+    own_files, family = replace(config, revision=None), _name_for_ranks(choice, settings)
+    ranks = Ranks(config.tensor_parallel_size, backends[0].device, settings.folder, own_files, family)
+    try:
+        loaded = _load(choice, settings, config, backends, progress, ranks.shard)
+        ranks.wait_for_all()
+    except BaseException:
+        ranks.stop()
+        raise
+    return replace(loaded, ranks=ranks)
+
+
+def load_share(source: Path, config: EngineConfig, shard: Shard, family: str | None) -> Model:
+    """For a rank other than 0. `family` names the class that rank 0 uses, which may have been registered there."""
+    settings, choice = _fetch(source, config)
+    if family:
+        choice = Native(pkgutil.resolve_name(family), True)
+    return _load(choice, settings, config, _usable_backends(config), None, shard).model
+
+
+def _name_for_ranks(choice: Native | Bridged, settings: ModelSettings) -> str | None:
+    if isinstance(choice, Bridged):
+        with refusing(settings.architectures[0]):
+            plan_of(settings.config)
+        return None
+    name = f"{choice.family.__module__}:{choice.family.__qualname__}"
+    if name.startswith("__main__:") or "<locals>" in name:
+        raise ModelError(f"The other ranks cannot import the class {name}. Define it in a module of its own.")
+    return name
+
+
+def _load(
+    choice: Native | Bridged,
+    settings: ModelSettings,
+    config: EngineConfig,
+    backends: list[Backend],
+    progress: Progress | None,
+    shard: Shard,
+) -> LoadedModel:
+    for backend in backends:
+        backend.share_host(shard.size)
     if isinstance(choice, Native):
-        return _load_native(choice, settings, config, backends, progress)
+        return _load_native(choice, settings, config, backends, progress, shard)
     with refusing(settings.architectures[0]):
-        return _load_bridged(choice, settings, config, backends, progress)
+        return _load_bridged(choice, settings, config, backends, progress, shard)
 
 
 def device_for(config: EngineConfig) -> torch.device:
@@ -87,7 +135,12 @@ def _fetch(
 
 
 def _load_native(
-    choice: Native, settings: ModelSettings, config: EngineConfig, backends: list[Backend], progress: Progress | None
+    choice: Native,
+    settings: ModelSettings,
+    config: EngineConfig,
+    backends: list[Backend],
+    progress: Progress | None,
+    shard: Shard,
 ) -> LoadedModel:
     (family, generates), folder, names = choice, settings.folder, choice.family.names
     pooling = Pooling.load(folder, causal=names.head is not None)
@@ -95,6 +148,7 @@ def _load_native(
     shape = family.describe(settings.config, max_length)
     backend = _checked_backend(backends, [layer.attention for layer in shape.layers])
     checkpoint = settings.open_checkpoint(names.root, progress)
+    checkpoint.shard = shard
     if generates and names.head and not shape.tied_embeddings and not checkpoint.has_module(names.head):
         logger.warning("The checkpoint in %s has no %s, so it only makes embeddings.", folder, names.head)
         generates = False
@@ -106,11 +160,17 @@ def _load_native(
         tokenizer = Tokenizer(built_in[0], model.vocab_size, built_in[1])
     else:
         tokenizer = Tokenizer.load(folder, model.vocab_size, settings.eos_ids)
-    return LoadedModel(model, tokenizer, pooling, checkpoint.finish(names.unused), settings.generation_defaults)
+    fingerprint = "" if shard.rank else checkpoint.finish(names.unused)
+    return LoadedModel(model, tokenizer, pooling, fingerprint, settings.generation_defaults)
 
 
 def _load_bridged(
-    choice: Bridged, settings: ModelSettings, config: EngineConfig, backends: list[Backend], progress: Progress | None
+    choice: Bridged,
+    settings: ModelSettings,
+    config: EngineConfig,
+    backends: list[Backend],
+    progress: Progress | None,
+    shard: Shard,
 ) -> LoadedModel:
     folder, text_config = settings.folder, settings.config.get_text_config()
     is_decoder = choice.task == "generate" or "ForCausalLM" in settings.architectures[0]
@@ -126,8 +186,8 @@ def _load_bridged(
     quantized = settings.open_checkpoint(root) if settings.is_quantized else None
     pretrained = read_model(choice.model_class, folder, settings.config, stored, quantized)
     if choice.task == "generate":
-        decoder = build_decoder(pretrained, tokenizer, max_length, partial(_checked_backend, backends), config)
-        vision = Vision.load(decoder, folder)
+        decoder = build_decoder(pretrained, tokenizer, max_length, partial(_checked_backend, backends), config, shard)
+        vision = None if shard.rank else Vision.load(decoder, folder)
         return LoadedModel(decoder, tokenizer, pooling, fingerprint, settings.generation_defaults, vision)
     pairs = PairEncoder(tokenizer) if choice.task == "score" else None
     encoder = build_encoder(pretrained, tokenizer, max_length, backends[0], config, pairs.separator if pairs else None)

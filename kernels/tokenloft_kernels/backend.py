@@ -235,6 +235,9 @@ class Backend(ABC):
         """Like `pack`, for token embeddings or a head, which are rounded less than other matrices."""
         return self.pack(quantized(weight, self.quantization, is_vocabulary=True), bias)
 
+    def share_host(self, processes: int) -> None:  # noqa: B027
+        """Called before anything is packed, if that many processes will compute on this machine at once."""
+
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor
 

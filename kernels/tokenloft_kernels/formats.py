@@ -4,6 +4,7 @@ Every quantized file format maps onto IntWeight or Fp8Weight without changing a 
 only while a matrix is loaded, so they spend a whole byte on each weight. A back end packs them to their real size.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -118,6 +119,35 @@ Weight: TypeAlias = Tensor | IntWeight | Fp8Weight | MixedWeight  # [outputs, in
 def to_floats(weight: Weight) -> Tensor:
     """The numbers that a weight stands for. A back end with no kernel for its form multiplies by these."""
     return weight if isinstance(weight, Tensor) else weight.to_floats()
+
+
+def some_inputs(weight: Weight, inputs: slice) -> Weight:
+    """The matrix for a run of its inputs. Groups that the run's start would cut are made smaller."""
+    start, stop = inputs.start, inputs.stop
+    if stop - start == weight.shape[1]:
+        return weight
+    if isinstance(weight, Tensor):
+        return weight[:, inputs]
+    if isinstance(weight, MixedWeight):
+        return concatenate([some_inputs(part, inputs) for part in weight.parts])
+    if isinstance(weight, IntWeight) and weight.input_order is not None:
+        raise ValueError("a matrix with reordered inputs (act-order) cannot be cut along them.")
+    if weight.group >= weight.shape[1]:
+        return replace(weight, codes=weight.codes[:, inputs])
+    if (group := math.gcd(start, weight.group)) < SMALLEST_GROUP:
+        return weight.to_floats()[:, inputs]
+
+    def columns(values: Tensor, old: int, new: int) -> Tensor:
+        return values[:, torch.arange(start, stop, new) // old]
+
+    def cut(factors: Factors) -> Factors:
+        if factors.fine is None:
+            return Factors(columns(factors.coarse, weight.group, group))
+        block = math.gcd(start, old := weight.group * factors.block)
+        return Factors(columns(factors.coarse, old, block), columns(factors.fine, weight.group, group), block // group)
+
+    factors: dict[str, Any] = {name: cut(each) for name, each in vars(weight).items() if isinstance(each, Factors)}
+    return replace(weight, codes=weight.codes[:, inputs], group=group, **factors)
 
 
 def concatenate(weights: Sequence[Weight]) -> Weight:

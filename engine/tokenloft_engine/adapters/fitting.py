@@ -13,6 +13,7 @@ from tokenloft_engine.adapters.weights import AdapterWeights, Replacement
 from tokenloft_engine.errors import AdapterError
 from tokenloft_engine.models.layers import Head, Linear, Norm, TokenEmbedding, layers_of
 from tokenloft_engine.models.protocol import Model
+from tokenloft_engine.models.sharding import SplitMatrix
 from tokenloft_kernels import Lora, Matrix
 
 _TENSOR_NAME = re.compile(
@@ -164,6 +165,8 @@ class _LoraFitter:
             if config.get("lora_bias"):
                 shift = parts.need(module, "lora_B.bias", outputs)[order] * scaling
             if config.get("use_dora"):
+                if isinstance(matrix, SplitMatrix):
+                    raise AdapterError("DoRA needs whole matrices, and this model is split by --tensor-parallel-size.")
                 replacement = self._weights.replacements.get(module, Replacement(None, None)).weight
                 base = self._read(matrix, rows) if replacement is None else replacement.float()
                 lengths = torch.addmm(base if linear else base.T, up, down).norm(dim=1)

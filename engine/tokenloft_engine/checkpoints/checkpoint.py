@@ -18,6 +18,7 @@ from tokenloft_engine.checkpoints.digests import Digests
 from tokenloft_engine.checkpoints.hub import Progress
 from tokenloft_engine.checkpoints.schemes import UNUSED, Scheme
 from tokenloft_engine.errors import ModelError
+from tokenloft_engine.shards import Shard
 from tokenloft_kernels import Weight
 
 Reader = Callable[[], Tensor]
@@ -31,6 +32,7 @@ class Checkpoint:
     """Knows which tensors have been taken, so that none is missing and none is left over unnoticed."""
 
     scheme: Scheme | None = None
+    shard = Shard()  # the share of each layer that a model reads from it
 
     def __init__(self, folder: Path, root: str, progress: Progress | None = None, scheme: Scheme | None = None) -> None:
         self._root, self.scheme = root, scheme
@@ -134,7 +136,8 @@ class Checkpoint:
         return self._taken(name, self.read(name))
 
     def _taken(self, name: str, tensor: Tensor) -> Tensor:
-        self._digests.add(self._key(name), tensor)
+        if self.shard.rank == 0:  # hashing would make the other ranks read more than their share
+            self._digests.add(self._key(name), tensor)
         self._bytes_taken += tensor.nbytes
         if self._progress:
             self._progress(min(self._bytes_taken, self._bytes), self._bytes)

@@ -66,4 +66,6 @@ def require_room(
     elif backend.name == "cpu":  # its kernels widen each weight as they read it
         held = 2 if config.dtype in _HALF_WIDTH else stored
     needed = settings.weight_bytes * held / stored * _MARGIN
+    if backend.device.type != "cpu":  # where each rank has a memory of its own
+        needed /= config.tensor_parallel_size
     (memory or memory_of(backend.device.type)).make_room(int(needed), config)

@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 from operator import attrgetter
 
-from tokenloft_engine.errors import AdapterError, RequestError
+from tokenloft_engine.errors import AdapterError, EngineStoppedError, RequestError
 from tokenloft_engine.execution.choices import ScoredPrompt
 from tokenloft_engine.execution.executor import Executor
 from tokenloft_engine.execution.generation import Generation
@@ -91,6 +91,8 @@ class Stepper:
     def _compute(self, work: ScheduledChunks) -> None:
         try:
             step = self._executor.run(work)
+        except EngineStoppedError:  # no request is at fault, and no later step can work
+            raise
         except Exception as error:
             if len(work) == 1:
                 self._fail(work[0][1], error)

@@ -15,16 +15,21 @@ class Attention(Layer):
     def __init__(self, parts: LayerParts) -> None:
         super().__init__()
         shape, names, self.index, self.backend = parts.shape, parts.names, parts.index, parts.backend
-        self.spec, self.rotary = shape.layers[self.index].attention, shape.layers[self.index].rotary
+        whole, self.rotary = shape.layers[self.index].attention, shape.layers[self.index].rotary
+        size, (heads, kv_heads) = whole.head_size, parts.checkpoint.shard.heads(whole.heads, whole.kv_heads)
+        self.spec = replace(whole, heads=heads.stop - heads.start, kv_heads=kv_heads.stop - kv_heads.start)
         if names.sinks:
-            sinks = parts.checkpoint.take(parts.path(names.sinks), self.spec.heads)
+            sinks = parts.checkpoint.take(parts.path(names.sinks), whole.heads)[heads]
             self.spec = replace(self.spec, sinks=sinks.to(self.backend.device, torch.float32, copy=True))
-        head_size, order = self.spec.head_size, torch.tensor(shape.qkv_order) if shape.qkv_order else None
-        self.query_width, self.key_width = self.spec.heads * head_size, self.spec.kv_heads * head_size
-        widths = [self.query_width, self.key_width, self.key_width]
-        self.qkv = parts.linear(names.qkv, shape.hidden_size, widths, shape.qkv_bias, order)
-        self.query_norm, self.key_norm = parts.norm(names.query_norm, head_size), parts.norm(names.key_norm, head_size)
-        self.out = parts.linear((names.attention_out,), self.query_width, [shape.hidden_size], shape.attention_out_bias)
+        self.query_width, self.key_width = self.spec.heads * size, self.spec.kv_heads * size
+        order = torch.tensor(shape.qkv_order) if shape.qkv_order else None
+        widths = [whole.heads * size, whole.kv_heads * size, whole.kv_heads * size]
+        own = [slice(each.start * size, each.stop * size) for each in (heads, kv_heads, kv_heads)]
+        self.qkv = parts.linear(names.qkv, shape.hidden_size, widths, shape.qkv_bias, order, own_outputs=own)
+        self.query_norm, self.key_norm = parts.norm(names.query_norm, size), parts.norm(names.key_norm, size)
+        self.out = parts.linear(
+            (names.attention_out,), widths[0], [shape.hidden_size], shape.attention_out_bias, own_inputs=own[0]
+        )
 
     @capturable
     def forward(self, x: Tensor, batch: ForwardBatch) -> Tensor:

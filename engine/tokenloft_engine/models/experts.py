@@ -10,7 +10,8 @@ from tokenloft_engine.models.batch import ForwardBatch
 from tokenloft_engine.models.capture import capturable
 from tokenloft_engine.models.layers import Layer, Linear
 from tokenloft_engine.models.parts import LayerParts
-from tokenloft_kernels import Experts, Weight
+from tokenloft_engine.models.sharding import AllReduce, inputs_of
+from tokenloft_kernels import Weight
 from tokenloft_kernels.formats import concatenate
 
 
@@ -54,35 +55,34 @@ class MixtureOfExperts(Layer):
         # Rounding a router changes which experts are chosen, and would save next to nothing.
         matrix = self.backend.pack_exactly(parts.checkpoint.matrix(router, shape.count, hidden), bias)
         self.router = Linear(self.backend, matrix, {router: shape.count})
-        order = torch.arange(2 * shape.size).view(-1, 2).T.flatten() if names.interleaved else slice(None)
-        self.up = self._read(parts, names, names.up, (2 * shape.size, hidden), order)
-        self.down = self._read(parts, names, (names.down,), (hidden, shape.size), slice(None))
+        shard, rows = parts.checkpoint.shard, torch.arange(2 * shape.size)
+        own = shard.features(shape.size)
+        halves = (rows.view(-1, 2).T if names.interleaved else rows.view(2, -1))[:, own].flatten()
+        up, biases = self._read(parts, names, names.up, 2 * shape.size, hidden)
+        order = halves if names.interleaved or shard.size > 1 else slice(None)
+        self.up = self.backend.pack_experts((each[order] for each in up), None if biases is None else biases[:, order])
+        down, biases = self._read(parts, names, (names.down,), hidden, shape.size)
+        self.down = self.backend.pack_experts((inputs_of(each, own) for each in down), None if shard.rank else biases)
+        self.total = AllReduce(shard) if shard.size > 1 else None
 
     @capturable
     def forward(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         routing = self.backend.route(self.router(x, batch.slots), self.shape.top_k, self.shape.among_chosen)
-        return self.backend.mix_experts(x, routing, self.up, self.down, self.activation)
+        mixed = self.backend.mix_experts(x, routing, self.up, self.down, self.activation)
+        return self.total(mixed) if self.total else mixed
 
     def _read(
-        self,
-        parts: LayerParts,
-        names: ExpertNames,
-        modules: tuple[str, ...],
-        size: tuple[int, int],
-        order: Tensor | slice,
-    ) -> Experts:
-        checkpoint, count, (outputs, inputs) = parts.checkpoint, self.shape.count, size
-        weights: Iterable[Weight]
+        self, parts: LayerParts, names: ExpertNames, modules: tuple[str, ...], outputs: int, inputs: int
+    ) -> tuple[Iterable[Weight], Tensor | None]:
+        """Each expert's weight, and the biases of all."""
+        checkpoint, count = parts.checkpoint, self.shape.count
         if "{}" in modules[0]:
             paths = ([parts.path(module.format(expert)) for module in modules] for expert in range(count))
-            weights = (
-                concatenate([checkpoint.matrix(path, outputs // len(own), inputs) for path in own]) for own in paths
-            )
-            return self.backend.pack_experts(weights)
+            each = outputs // len(modules)
+            return (concatenate([checkpoint.matrix(path, each, inputs) for path in own]) for own in paths), None
         name = parts.path(modules[0])
-        weights = checkpoint.matrices(name, count, outputs, inputs, names.transposed)
-        biases = checkpoint.take(f"{name}_bias", count, outputs)[:, order] if self.shape.bias else None
-        return self.backend.pack_experts((weight[order] for weight in weights), biases)
+        biases = checkpoint.take(f"{name}_bias", count, outputs) if self.shape.bias else None
+        return checkpoint.matrices(name, count, outputs, inputs, names.transposed), biases
 
 
 def _has(parts: LayerParts, names: ExpertNames) -> bool:

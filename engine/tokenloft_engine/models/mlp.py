@@ -13,8 +13,9 @@ class MLP(Layer):
         super().__init__()
         shape, names, self.backend = parts.shape, parts.names, parts.backend
         self.activation, self.gated = shape.activation, shape.gated
-        self.up = parts.linear(names.mlp_in, shape.hidden_size, [shape.mlp_size] * (1 + shape.gated), shape.mlp_bias)
-        self.down = parts.linear((names.mlp_out,), shape.mlp_size, [shape.hidden_size], shape.mlp_bias)
+        size, halves, own = shape.mlp_size, 1 + shape.gated, parts.checkpoint.shard.features(shape.mlp_size)
+        self.up = parts.linear(names.mlp_in, shape.hidden_size, [size] * halves, shape.mlp_bias, None, [own] * halves)
+        self.down = parts.linear((names.mlp_out,), size, [shape.hidden_size], shape.mlp_bias, own_inputs=own)
 
     @capturable
     def forward(self, x: Tensor, batch: ForwardBatch) -> Tensor:

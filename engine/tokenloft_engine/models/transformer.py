@@ -53,7 +53,9 @@ class Transformer(Layer):
         self.tokens = TokenEmbedding(
             backend, f"{names.root}.{names.tokens}", backend.pack_vocabulary(tokens), shape.embedding_scale
         )
-        self.head = self._load_head(checkpoint, names.head, tokens) if generates and names.head else None
+        self.generates = generates and names.head is not None
+        has_head = generates and checkpoint.shard.rank == 0  # only that rank computes logits
+        self.head = self._load_head(checkpoint, names.head, tokens) if has_head and names.head else None
         del tokens
 
         self.positions: Matrix | None = None
@@ -69,10 +71,6 @@ class Transformer(Layer):
         )
         self.final_norm = norm(names.final_norm if shape.final_norm else None)
         self.project_out = projection(names.project_out, hidden, width)
-
-    @property
-    def generates(self) -> bool:
-        return self.head is not None
 
     @property
     def causal(self) -> bool:
@@ -93,7 +91,9 @@ class Transformer(Layer):
 
     @property
     def cache_specs(self) -> Sequence[CacheSpec]:
-        return [layer.attention for layer in self.shape.layers]
+        """A mixer that has only this rank's heads says so in its `spec`."""
+        pairs = zip(self.layers, self.shape.layers, strict=True)
+        return [getattr(getattr(layer, "mixer", None), "spec", shape.attention) for layer, shape in pairs]
 
     def prepare(self, batch: ForwardBatch) -> Pass:
         if not is_capturable(self):

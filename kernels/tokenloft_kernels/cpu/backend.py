@@ -72,6 +72,9 @@ class CpuBackend(Backend):
     def pack_experts(self, weights: Iterable[Weight], biases: Tensor | None = None) -> Experts:
         return self._packer.experts((quantized(weight, self.quantization) for weight in weights), biases)
 
+    def share_host(self, processes: int) -> None:
+        self.threads = max(1, self.threads // processes)
+
     @property
     def _cache_dtype(self) -> torch.dtype:
         if self._storage == torch.float32:

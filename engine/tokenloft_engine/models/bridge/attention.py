@@ -42,6 +42,7 @@ class _Mask:
 @dataclass(frozen=True)
 class AttentionLayers:
     specs: list[AttentionSpec]
+    modules: list[nn.Module]  # the one that asks for each
     max_length: int  # chunked attention is plain attention within its first chunk, so the context is cut to that
 
 
@@ -58,7 +59,7 @@ AttentionMaskInterface.register(_TRIAL, lambda mask_function, **sizes: _Mask(mas
 
 def take_over(model: Any, modules: set[nn.Module], max_length: int) -> AttentionLayers:
     """`modules` are those that run on text. From here on they can run only inside a step that has `attend`."""
-    specs, limits = [], [max_length]
+    specs, callers, limits = [], [], [max_length]
 
     def note(
         module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
@@ -67,6 +68,7 @@ def take_over(model: Any, modules: set[nn.Module], max_length: int) -> Attention
             raise ModelError("it attends to more than its own tokens")
         window, limit = _reach(module, attention_mask, options, max_length)
         specs.append(_spec(query, key, value, window, options))
+        callers.append(module)
         limits.append(limit)
         return query.new_zeros(1, _TRIAL_TOKENS, query.shape[1], value.shape[3])
 
@@ -77,7 +79,7 @@ def take_over(model: Any, modules: set[nn.Module], max_length: int) -> Attention
         positions = torch.arange(_TRIAL_TOKENS)[None]
         model(input_ids=positions + 5, position_ids=positions, use_cache=False)
     _use(_PAGED, [text, *configs])
-    return AttentionLayers(specs, min(limits))
+    return AttentionLayers(specs, callers, min(limits))
 
 
 def on_device(specs: Sequence[AttentionSpec], device: torch.device) -> list[AttentionSpec]:

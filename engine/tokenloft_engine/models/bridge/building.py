@@ -9,11 +9,13 @@ from transformers import DynamicCache
 
 from tokenloft_engine.config import EngineConfig
 from tokenloft_engine.errors import ModelError
-from tokenloft_engine.models.bridge import attention, selfcheck
+from tokenloft_engine.models.bridge import attention, plan, selfcheck
 from tokenloft_engine.models.bridge.decoder import BridgedDecoder
 from tokenloft_engine.models.bridge.encoder import BridgedEncoder, rows_of, token_types
 from tokenloft_engine.models.bridge.survey import InFloat32, survey
+from tokenloft_engine.models.bridge.weights import Packer
 from tokenloft_engine.models.rotary import long_rope_from
+from tokenloft_engine.shards import Shard
 from tokenloft_engine.text.tokenizer import Tokenizer
 from tokenloft_kernels import AttentionSpec, Backend
 
@@ -29,7 +31,7 @@ _TEXT = (
 
 
 def build_decoder(
-    model: Any, tokenizer: Tokenizer, max_length: int, choose_backend: ChooseBackend, config: EngineConfig
+    model: Any, tokenizer: Tokenizer, max_length: int, choose_backend: ChooseBackend, config: EngineConfig, shard: Shard
 ) -> BridgedDecoder:
     ids, cache = _check_tokens(tokenizer), DynamicCache(config=model.config)
     found = survey(model, torch.tensor([ids]), cache)
@@ -42,7 +44,8 @@ def build_decoder(
         )
     decoder, expected = BridgedDecoder(model, found, cache, layers), found.output.logits[0]
     _check_exactly(decoder, ids, expected)
-    decoder.pack(choose_backend(layers.specs), found)
+    cuts, specs = plan.split(model, found, layers, shard)
+    decoder.pack(Packer(choose_backend(specs), found, shard, cuts), specs)
     selfcheck.check(decoder, ids, expected, _tolerance(decoder.backend, config))
     return decoder
 

@@ -15,7 +15,7 @@ from tokenloft_engine.models.bridge.step import BridgeStep, current_step, runnin
 from tokenloft_engine.models.bridge.survey import Survey
 from tokenloft_engine.models.bridge.weights import Packer
 from tokenloft_engine.models.protocol import CacheSpec, Pass
-from tokenloft_kernels import AttentionMetadata, Backend
+from tokenloft_kernels import AttentionMetadata, AttentionSpec, Backend
 from tokenloft_kernels.reference import ReferenceBackend
 from tokenloft_kernels.transfer import upload
 
@@ -48,10 +48,11 @@ class BridgedDecoder:
     def cache_specs(self) -> Sequence[CacheSpec]:
         return [*self._attention, *(recurrence.spec for recurrence in self.recurrences)]
 
-    def pack(self, backend: Backend, survey: Survey) -> None:
-        """From here on it runs on the back end's kernels and device."""
-        (packer := Packer(backend, survey)).convert(self.pretrained)
-        self.backend, self._attention, self._layers = backend, on_device(self._attention, backend.device), packer.layers
+    def pack(self, packer: Packer, specs: Sequence[AttentionSpec]) -> None:
+        """From here on it runs on the packer's back end. `specs` have only this rank's heads."""
+        packer.convert(self.pretrained)
+        self.backend, self._layers = packer.backend, packer.layers
+        self._attention = on_device(specs, self.backend.device)
 
     def prepare(self, batch: ForwardBatch) -> Pass:
         return Pass(batch, partial(self._forward, batch))

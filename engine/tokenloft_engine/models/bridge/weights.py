@@ -1,6 +1,6 @@
 """Moves a model's matrices into the back end's layout, and makes its modules multiply with the back end's kernels."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -8,9 +8,12 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from tokenloft_engine.errors import ModelError
 from tokenloft_engine.models.bridge.quantized import source_of
 from tokenloft_engine.models.bridge.step import current_step
 from tokenloft_engine.models.layers import Head, Linear, TokenEmbedding
+from tokenloft_engine.models.sharding import SplitLinear, inputs_of
+from tokenloft_engine.shards import Shard
 from tokenloft_kernels import Backend, Matrix, Routing, Weight
 
 if TYPE_CHECKING:
@@ -28,13 +31,16 @@ def holds_matrix(module: nn.Module, name: str, parameter: Tensor) -> bool:
 class Packer:
     """`layers` collects our modules, which are what adapters change."""
 
-    def __init__(self, backend: Backend, survey: "Survey") -> None:
-        self._backend, self._survey = backend, survey
+    def __init__(
+        self, backend: Backend, survey: "Survey", shard: Shard | None = None, cuts: Mapping[nn.Module, str] = {}
+    ) -> None:
+        """`cuts` names the modules that are split across ranks, by their "outputs" or their "inputs"."""
+        self.backend, self._survey, self._shard, self._cuts = backend, survey, shard or Shard(), cuts
         self._shared: dict[nn.Parameter, Matrix] = {}
         self.layers = nn.ModuleList()
 
     def convert(self, model: Any) -> None:
-        backend, survey = self._backend, self._survey
+        backend, survey = self.backend, self._survey
         self._tokens, self._head = model.get_input_embeddings(), model.get_output_embeddings()
         for name, module in model.named_modules():
             if module in survey.ran and module not in survey.borrowed and (forward := self._forward_for(name, module)):
@@ -51,7 +57,7 @@ class Packer:
 
     def _placeholder(self, matrix: Tensor) -> nn.Parameter:
         """Has the shape, type and device that code asks a weight for, takes no memory, and gives NaN if it is used."""
-        nan = torch.full((), torch.nan, dtype=self._backend.dtype, device=self._backend.device)
+        nan = torch.full((), torch.nan, dtype=self.backend.dtype, device=self.backend.device)
         return nn.Parameter(nan.expand(matrix.shape), requires_grad=False)
 
     def _forward_for(self, name: str, module: Any) -> Callable[..., Tensor] | None:
@@ -64,10 +70,14 @@ class Packer:
         return None
 
     def _linear(self, name: str, module: Any) -> Callable[[Tensor], Tensor]:
-        backend, matrix = self._backend, self._shared.get(module.weight) if module.bias is None else None
+        backend, matrix = self.backend, self._shared.get(module.weight) if module.bias is None else None
         pack = backend.pack_vocabulary if module is self._head else backend.pack
-        matrix = matrix or pack(next(_weights(module.weight, isinstance(module, Conv1D))), module.bias)
-        linear = Linear(backend, matrix, {name: matrix.outputs})
+        weights = _weights(module.weight, isinstance(module, Conv1D))
+        if module in self._cuts:
+            linear = self._split_linear(name, module, next(weights))
+        else:
+            matrix = matrix or pack(next(weights), module.bias)
+            linear = Linear(backend, matrix, {name: matrix.outputs})
         if module is self._head:
             self.layers.append(head := Head(name, linear))
             return partial(_by_rows, lambda rows: head(rows, current_step().batch), backend.dtype)
@@ -81,8 +91,21 @@ class Packer:
 
         return partial(_by_rows, product, backend.dtype)
 
+    def _split_linear(self, name: str, module: Any, weight: Weight) -> Linear:
+        if self._cuts[module] == "inputs":
+            own = self._even_share(name, weight.shape[1])
+            return SplitLinear(self.backend, {name: weight}, module.bias, self._shard, inputs=own)
+        rows = torch.arange(len(weight))[self._even_share(name, len(weight))]
+        return SplitLinear(self.backend, {name: weight}, module.bias, self._shard, outputs=[rows])
+
+    def _even_share(self, name: str, width: int) -> slice:
+        rank, (each, rest) = self._shard.rank, divmod(width, self._shard.size)
+        if rest:
+            raise ModelError(f"the {width} features of {name} cannot be split evenly across {self._shard.size} ranks")
+        return slice(rank * each, (rank + 1) * each)
+
     def _embedding(self, name: str, module: Any, scale: float) -> Callable[[Tensor], Tensor]:
-        backend = self._backend
+        backend = self.backend
         table = self._shared.get(module.weight) or backend.pack_vocabulary(next(_weights(module.weight, False)))
         self._shared[module.weight] = table
         tokens = TokenEmbedding(backend, name, table, scale) if module is self._tokens else None
@@ -102,19 +125,29 @@ class Packer:
         return look_up
 
     def _experts(self, module: Any) -> Callable[..., Tensor]:
-        backend, gate = self._backend, module._apply_gate if module.has_gate else module.act_fn
-        up, down = (
-            backend.pack_experts(
-                _weights(getattr(module, name), module.is_transposed),
-                getattr(module, f"{name}_bias") if module.has_bias else None,
-            )
-            for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+        backend, gate = self.backend, module._apply_gate if module.has_gate else module.act_fn
+        shard = self._shard if module in self._cuts else Shard()
+        first, size = "gate_up_proj" if module.has_gate else "up_proj", module.down_proj.shape[2 - module.is_transposed]
+        own = shard.features(size)
+        rows = (
+            torch.arange((1 + module.has_gate) * size).view(-1, size)[:, own].flatten()
+            if shard.size > 1
+            else slice(None)
+        )
+        up = backend.pack_experts(
+            (weight[rows] for weight in _weights(getattr(module, first), module.is_transposed)),
+            getattr(module, f"{first}_bias")[:, rows] if module.has_bias else None,
+        )
+        down = backend.pack_experts(
+            (inputs_of(weight, own) for weight in _weights(module.down_proj, module.is_transposed)),
+            module.down_proj_bias if module.has_bias and shard.rank == 0 else None,
         )
 
         def mix(*args: Tensor, **named: Tensor) -> Tensor:
             x, experts, weights = *args, *named.values()
             routing = Routing(experts.int().contiguous(), weights.float().contiguous())
-            return backend.mix_experts(x.to(backend.dtype), routing, up, down, gate).to(x.dtype)
+            shard.all_reduce(mixed := backend.mix_experts(x.to(backend.dtype), routing, up, down, gate))
+            return mixed.to(x.dtype)
 
         return mix
 
