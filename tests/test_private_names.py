@@ -1,0 +1,153 @@
+"""Every private or undocumented name of another library that the source relies on.
+
+When an upgrade moves one, its test fails and names the file of ours to mend. The libraries' source is searched and not
+imported, since many of the names exist only on instances, and importing Daphne would install an event loop.
+"""
+
+import ast
+import ctypes
+import re
+import sys
+from collections import namedtuple
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.source import PRODUCT, ROOT, nodes_in
+
+SERVER, BRIDGE = "platform/tokenloft/http_server", "engine/tokenloft_engine/models/bridge"
+APPS, ENGINE, CPU = "apps/tokenloft_apps", "engine/tokenloft_engine", "kernels/tokenloft_kernels/cpu"
+
+# For each file of ours, and each of a library: the names, each with the text that must still stand in the library.
+USES = {
+    (f"{SERVER}/connection.py", "twisted/web/http.py"): {
+        "_send100Continue": "self._send100Continue()",
+        "_respondToBadRequestAndDisconnect": "self._respondToBadRequestAndDisconnect()",
+        "_networkProducer": "self._networkProducer = ",
+    },
+    (f"{SERVER}/request.py", "twisted/web/http.py"): {
+        "_command": "self._command = ",
+        "_path": "self._path = ",
+        "_version": "self._version = ",
+        "_disconnected": "self._disconnected = True",
+    },
+    (f"{SERVER}/request.py", "daphne/http_protocol.py"): {
+        "_response_started": "self._response_started = False",
+        "handle_reply": "def handle_reply(self, message):",
+        "basic_error": "def basic_error(self, status, status_text, body):",
+    },
+    (f"{SERVER}/request.py", "daphne/utils.py"): {"INVALID_HEADER_VALUE_BYTES": "INVALID_HEADER_VALUE_BYTES = "},
+    (f"{SERVER}/dispatch.py", "daphne/server.py"): {
+        "application_instance": 'self.connections[protocol]["application_instance"] = ',
+        "protocol_disconnected": "def protocol_disconnected(self, protocol):",
+        "kill_all_applications": "def kill_all_applications(self):",
+    },
+    (f"{SERVER}/transport.py", "twisted/internet/asyncioreactor.py"): {
+        "_asyncioEventloop": "self._asyncioEventloop: AbstractEventLoop = ",  # lifecycle.py reads it too
+        "_readOrWrite": "def _readOrWrite(self, selectable, read):",
+    },
+    ("platform/tokenloft/postgres.py", "psycopg/errors.py"): {"_WaitTimeout": "class _WaitTimeout("},
+    ("platform/tokenloft/postgres.py", "psycopg/connection.py"): {"wait": "def wait("},
+    (f"{APPS}/dashboard/pages/model_form.py", "django/forms/forms.py"): {"_post_clean": "self._post_clean()"},
+    (f"{APPS}/dashboard/search.py", "django/db/models/query_utils.py"): {"_connector": "*args, _connector=None"},
+    (f"{APPS}/dashboard/site.py", "django/contrib/admin/sites.py"): {"_registry": "self._registry = {}"},
+    (f"{APPS}/operations/schema.py", "django/db/backends/base/schema.py"): {"sql_delete_table": "sql_delete_table = "},
+    (f"{APPS}/operations/schema.py", "django/db/migrations/executor.py"): {
+        "MigrationExecutor": "def __init__(self, connection, progress_callback=None):",
+        "apply_start": 'self.progress_callback("apply_start", migration, fake)',
+    },
+    (f"{APPS}/operations/schema.py", "django/db/migrations/loader.py"): {"project_state": "def project_state("},
+    (f"{APPS}/operations/schema.py", "django/db/migrations/graph.py"): {"forwards_plan": "def forwards_plan("},
+    (f"{APPS}/operations/tables.py", "django/db/backends/base/operations.py"): {
+        "sequence_reset_sql": "def sequence_reset_sql(self, style, model_list):",
+        "execute_sql_flush": "def execute_sql_flush(self, sql_list):",
+    },
+    (f"{APPS}/tenants/authentication.py", "django/db/models/sql/query.py"): {"sql_with_params": "def sql_with_params("},
+    (f"{APPS}/operations/tables.py", "django/db/models/options.py"): {
+        "local_concrete_fields": "def local_concrete_fields(self):"
+    },
+    (f"{ENGINE}/checkpoints/gguf/files.py", "transformers/integrations/gguf/reader.py"): {
+        "_read_metadata": "def _read_metadata(blob: np.ndarray, gguf_path: str,",
+        "_read_tensor_table": "def _read_tensor_table(blob: np.ndarray, tensor_count: int, pos: int)",
+    },
+    (f"{BRIDGE}/attention.py", "transformers/configuration_utils.py"): {
+        "_attn_implementation": "def _attn_implementation(self, value: str | dict | None):"
+    },
+    (f"{BRIDGE}/encoder.py", "transformers/modeling_utils.py"): {"_supports_sdpa": "_supports_sdpa: bool = "},
+    (f"{BRIDGE}/weights.py", "transformers/integrations/moe.py"): {"_apply_gate": "experts_class._apply_gate = "},
+    (f"{BRIDGE}/quantized.py", "transformers/conversion_mapping.py"): {
+        "get_model_conversion_mapping": "def get_model_conversion_mapping("
+    },
+    (f"{BRIDGE}/quantized.py", "transformers/core_model_loading.py"): {
+        "WeightConverter": "class WeightConverter(",
+        "WeightRenaming": "class WeightRenaming(",
+        "rename_source_key": "def rename_source_key(",
+    },
+    (f"{BRIDGE}/recurrent.py", "transformers/cache_utils.py"): {"LinearAttentionLayer": "class LinearAttentionLayer("},
+    (f"{BRIDGE}/survey.py", "transformers/cache_utils.py"): {
+        "update_conv_state": "def update_conv_state(",
+        "update_recurrent_state": "def update_recurrent_state(",
+    },
+    (f"{ENGINE}/models/opt.py", "transformers/models/opt/configuration_opt.py"): {
+        "_remove_final_layer_norm": "_remove_final_layer_norm: bool = "
+    },
+    (f"{ENGINE}/models/capture.py", "torch/nn/modules/module.py"): {
+        "_forward_hooks": " _forward_hooks: dict[",
+        "_forward_pre_hooks": " _forward_pre_hooks: dict[",
+    },
+    (f"{CPU}/native.py", "numba/core/options.py"): {
+        "_nrt": '_nrt = _mapping("nrt")',
+        "no_cpython_wrapper": "no_cpython_wrapper = _mapping(",
+        "no_cfunc_wrapper": "no_cfunc_wrapper = _mapping(",
+    },
+    (f"{CPU}/native.py", "numba/core/compiler_lock.py"): {"global_compiler_lock": "global_compiler_lock = "},
+    (f"{CPU}/native.py", "numba/core/config.py"): {"reload_config": "def reload_config():"},
+    (f"{CPU}/intrinsics.py", "numba/core/codegen.py"): {"get_host_cpu_features": "def get_host_cpu_features():"},
+    (f"{CPU}/intrinsics.py", "numba/core/typing/templates.py"): {
+        "AbstractTemplate": "class AbstractTemplate(",
+        "infer_global": "infer_global = ",
+    },
+    (f"{CPU}/intrinsics.py", "llvmlite/ir/types.py"): {"_to_string": "def _to_string(self):"},
+}
+# Documented, in spite of their underscores: by Python, and by Django for models and storages.
+PUBLIC = {"_asdict", "_fields", "_make", "_replace", "_exit", "_current_frames", "_meta", "_base_manager", "_save"}
+
+Use = namedtuple("Use", "ours theirs name text")
+LISTED = [Use(*files, name, text) for files, names in USES.items() for name, text in names.items()]
+
+
+def installed(path):
+    package, _, rest = path.partition("/")
+    return Path(find_spec(package).origin).parent / rest
+
+
+@pytest.mark.parametrize("use", LISTED, ids=lambda use: f"{use.theirs.partition('/')[0]}-{use.name}")
+def test_the_library_still_has_the_name(use):
+    assert use.name in (ROOT / use.ours).read_text(), "It is no longer used, so take it off the list."
+    is_there = use.text in installed(use.theirs).read_text()
+    assert is_there, f"{use.theirs} no longer has {use.text!r}, on which {use.ours} relies."
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only torch's builds for Linux link GNU OpenMP")
+def test_torch_still_exports_the_entry_to_its_threads():
+    """Without it, the CPU kernels would use one core."""
+    import torch  # noqa: F401 (loads the libraries that this one links)
+
+    assert ctypes.CDLL(str(installed("torch/lib/libtorch_cpu.so"))).GOMP_parallel
+
+
+def test_the_list_has_every_underscored_name_that_the_source_reads_but_does_not_define():
+    defined, read = {Path(path).stem for path in dict(nodes_in(*PRODUCT))}, {}
+    for path, node in nodes_in(*PRODUCT):
+        match node:
+            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
+                defined.add(name)
+            case ast.Name(id=name, ctx=ast.Store()) | ast.Attribute(attr=name, ctx=ast.Store()):
+                defined.add(name)
+            case ast.Attribute(attr=name) | ast.alias(name=name) | ast.keyword(arg=str(name)):
+                read |= {part: path for part in name.split(".") if re.match("_[A-Za-z]", part)}
+            case ast.ImportFrom(module=str(name)):
+                read |= {part: path for part in name.split(".") if re.match("_[A-Za-z]", part)}
+    known = defined | PUBLIC | {use.name for use in LISTED}
+    assert {name: path for name, path in read.items() if name not in known} == {}
