@@ -27,7 +27,12 @@ def page(request: HttpRequest) -> HttpResponse:
         raise Http404
     project = projects.get(chosen or DEFAULT_PROJECT_ID) or next(iter(projects.values()), None)
     labels = {each: label for each, label in project_labels(request).items() if each in projects}
-    context = {"title": "Playground", "projects": labels, "project": project, "offer": project and _offer(project)}
+    context: dict[str, Any] = {
+        "title": "Playground",
+        "projects": labels,
+        "project": project,
+        "offer": project and _offer(project),
+    }
     # A data: URL takes four bytes of the request's body for every three of the file.
     image_bytes = min(settings.MAX_IMAGE_BYTES, settings.MAX_INFERENCE_BYTES * 3 // 4)
     context |= {"image_bytes": image_bytes, "most_images": settings.MAX_IMAGES}

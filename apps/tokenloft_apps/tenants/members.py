@@ -3,7 +3,7 @@
 A membership is made either by hand or by a group of the identity provider. Groups take away only what groups gave.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from django.contrib.auth.models import User
 from django.db import transaction
@@ -79,7 +79,7 @@ def remove_members_of_former_groups(actor: Actor, project: Project) -> None:
             remove_member(actor, project, membership.user)
 
 
-def _change(actor: Actor, membership: Membership, changes: dict[str, object]) -> None:
+def _change(actor: Actor, membership: Membership, changes: Mapping[str, object]) -> None:
     previous = {name: getattr(membership, name) for name in changes}
     # Not `save`, which fails if someone has removed the member in the meantime.
     Membership.objects.filter(pk=membership.pk).update(**changes)

@@ -92,7 +92,8 @@ class RecordAdmin(ReadOnly, ProjectAdminBase):
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
         key = Subquery(ApiKey.objects.filter(id=OuterRef("key_id")).values("name"))
-        return super().get_queryset(request).annotate(key_name=key)
+        rows: QuerySet[Any] = super().get_queryset(request).annotate(key_name=key)
+        return rows
 
     def get_search_results(self, request: HttpRequest, queryset: QuerySet[Any], search_term: str) -> tuple[Any, bool]:
         matches = ((column, search_term.strip()) for column in self.search_fields)
