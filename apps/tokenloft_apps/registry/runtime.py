@@ -75,7 +75,8 @@ class Runtime:
 
     @property
     def alive(self) -> bool:
-        return self._loop is None or self._loop.alive
+        """False once the engines' thread, or a rank of any model, has ended. Only a restart helps then."""
+        return (self._loop is None or self._loop.alive) and all(model.engine.alive for model in self.models)
 
     @property
     def is_serving(self) -> bool:

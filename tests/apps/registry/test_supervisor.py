@@ -77,6 +77,13 @@ async def test_a_failed_reload_leaves_the_model_serving_and_cannot_stop_the_next
     assert (await settled("m"))["status"] == "ready"
 
 
+async def test_a_model_that_has_lost_a_rank_fails_the_liveness_probe(start, runtime, monkeypatch):
+    await start()
+    assert runtime.alive
+    monkeypatch.setattr(type(runtime.find("m").engine), "alive", False)
+    assert (runtime.alive, await refusal("m")) == (False, 503)
+
+
 async def test_a_flag_that_cannot_load_stops_the_start(start):
     with pytest.raises(ModelError, match="no folder"):
         await start("/no/such/folder")
