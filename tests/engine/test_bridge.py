@@ -17,6 +17,7 @@ VARIANTS = {
     "gemma2": "soft caps and windows",
     "deepseek_v3": "latent attention and experts",
     "gemma4_text": "shared KV, and head sizes that differ by layer",
+    "gemma4_unified": "masks that look at which tokens are images",
     "gpt_neox": "parallel branches",
     "qwen3_5_text": "gated delta nets",
     "lfm2": "short convolutions",

@@ -38,10 +38,10 @@ _TIMEOUT = timedelta(minutes=30)  # of a sum; in a self-check at load, ranks may
 
 def join_group(store: str, rank: int, size: int, device: torch.device) -> tuple[Shard, Any]:
     """A group of its own, and not torch's global one, since a process may serve several split models."""
-    files = distributed.FileStore(store, size)
+    files = distributed.FileStore(store, size)  # type: ignore[attr-defined]
     group: Any
     if device.type == "cuda":
-        group = distributed.ProcessGroupNCCL(files, rank, size, _TIMEOUT)
+        group = distributed.ProcessGroupNCCL(files, rank, size, distributed.ProcessGroupNCCL.Options())
     else:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
         group = distributed.ProcessGroupGloo(files, rank, size, _TIMEOUT)

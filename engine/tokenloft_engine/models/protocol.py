@@ -81,7 +81,7 @@ def allocate_caches(
             return [
                 torch.empty(state_slots, *shape, dtype=dtype, device=backend.device) for shape, dtype in spec.tensors
             ]
-        return spec and backend.allocate_cache(pages, spec)
+        return None if spec is None else backend.allocate_cache(pages, spec)
 
     backend = model.backend
     return [allocate(spec, (own_pages or {}).get(layer, pages)) for layer, spec in enumerate(model.cache_specs)]

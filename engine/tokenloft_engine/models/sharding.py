@@ -59,9 +59,9 @@ class SplitLinear(Linear):
         width = next(iter(weights.values())).shape[1]
         whole_bias = None if bias is None else bias.detach().clone()
         super().__init__(backend, SplitMatrix(torch.empty(0), whole_bias, sum(widths.values()), width), widths, order)
-        self._rows: Sequence[Tensor | slice] = outputs or [slice(None)] * len(weights)
+        self._rows: list[Tensor | slice] = [*outputs] if outputs else [slice(None)] * len(weights)
         self._inputs, self._adds_bias = inputs or slice(0, width), not inputs or shard.rank == 0
-        shares = [
+        shares: list[Weight] = [
             inputs_of(weight[rows], self._inputs) for weight, rows in zip(weights.values(), self._rows, strict=True)
         ]
         if bias is not None:

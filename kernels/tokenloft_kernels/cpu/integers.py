@@ -50,7 +50,7 @@ class FactorPanels(NamedTuple):
     coarse_shift: int
     fine: Pointer  # [panels, groups, PANEL]
     fine_shift: int
-    count: int  # 0 if there are no factors, 1 if only the coarse ones, or 2
+    tiers: int  # 0 if there are no factors, 1 if only the coarse ones, or 2
 
 
 class IntPanels(NamedTuple):
@@ -80,7 +80,8 @@ def pack(weight: IntWeight, memory: HugePages, exact: bool) -> IntPanels:
     return IntPanels(
         words.flatten(1).view(torch.float32),
         depth,
-        *(_factor_panels(each, weight, depth, memory) for each in (weight.scales, weight.offsets)),
+        _factor_panels(weight.scales, weight, depth, memory),
+        _factor_panels(weight.offsets, weight, depth, memory),
         np.tile(levels, LANES // 4).view(np.float32),
         torch.zeros(1, dtype=torch.int32) if order is None else order.int().contiguous(),
         order is not None,
@@ -91,11 +92,11 @@ def pack(weight: IntWeight, memory: HugePages, exact: bool) -> IntPanels:
 def _interleaved(codes: Tensor, width: int) -> Tensor:
     """[outputs, inputs] bytes to [panels, units, 2 * width, LANES] words."""
     # [panels, half, lane, units, quad] to [panels, units, quad, half, lane]
-    quads = by_panel(codes.view(torch.int32)).unflatten(3, (-1, 8)).permute(0, 3, 4, 1, 2)
+    quads: Tensor = by_panel(codes.view(torch.int32)).unflatten(3, (-1, 8)).permute(0, 3, 4, 1, 2)
     if width == 8:
         return quads.flatten(2, 3)
     nibbles = quads & 0x0F * _BYTES
-    low = nibbles[:, :, :, 0] | nibbles[:, :, :, 1] << 4
+    low: Tensor = nibbles[:, :, :, 0] | nibbles[:, :, :, 1] << 4
     if not (extra := width - 4):
         return low
     high = ((quads >> 4) & 0x0F * _BYTES).unflatten(2, (extra, -1))
@@ -196,7 +197,7 @@ def _codes(weights: IntPanels, panel: int, first: int, quad: int) -> tuple[Vecto
 def _factors(factors: FactorPanels, panel: int, first: int) -> tuple[Vector, Vector]:
     coarse = factors.coarse + panel * factors.coarse.stride + (first >> factors.coarse_shift) * PANEL
     prefetch(coarse + _FACTORS_AHEAD)
-    if factors.count < 2:
+    if factors.tiers < 2:
         return load(coarse), load(coarse + LANES)
     fine = factors.fine + panel * factors.fine.stride + (first >> factors.fine_shift) * PANEL
     prefetch(fine + _FACTORS_AHEAD)
@@ -239,7 +240,7 @@ def _add_scaled(
     elif not weights.exact:
         products = to_floats(products)
     total = fma(products, scale * extra[_SCALE], load(sums))
-    store(sums, fma(offset, extra[_SUM], total) if weights.offsets.count else total)
+    store(sums, fma(offset, extra[_SUM], total) if weights.offsets.tiers else total)
 
 
 @native
@@ -268,7 +269,7 @@ def _add_tile(
             left, right = _codes(weights, panel, first, quad)
             _add_quad(tile, record + (4 * quad if weights.exact else quad), rows, left, right, weights)
         scales = _factors(weights.scales, panel, first)
-        offsets = _factors(weights.offsets, panel, first) if weights.offsets.count else scales
+        offsets = _factors(weights.offsets, panel, first) if weights.offsets.tiers else scales
         for row in range(rows):
             at, own = row * PANEL, extra + row * x.stride
             _add_scaled(sums + at, tile + at, own, scales[0], offsets[0], weights)
@@ -287,7 +288,7 @@ def lookup(share: Share, ids: Pointer, weights: IntPanels, out: Pointer, width: 
         half, lane = divmod(output, LANES)
         for first in range(0, width, weights.step):
             scale = _factors(weights.scales, panel, first)[half]
-            offset = _factors(weights.offsets, panel, first)[half] if weights.offsets.count else splat(0.0)
+            offset = _factors(weights.offsets, panel, first)[half] if weights.offsets.tiers else splat(0.0)
             for at in range(first, min(width, first + weights.step)):
                 codes = _codes(weights, panel, first, at - first >> 2)[half]
                 store(values, fma(_widened(codes, at & 3, weights.zero), scale, offset))

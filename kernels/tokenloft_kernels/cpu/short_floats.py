@@ -82,8 +82,8 @@ def pack_bfloat16(weight: Tensor, memory: HugePages, tiles: bool) -> ShortFloatP
         for at in range(3):
             spare = _rotated_right(vectors[:, :, 3], 4 * at + 4) & _SPARE
             words[first // PANEL :][: len(vectors), :, at] = vectors[:, :, at] | spare
-    listed = (torch.cat(each) for each in zip(*exceptions, strict=True))
-    return _panels(words, depth, torch.cat(scales), depth, *listed, 12, False, tiles)
+    outputs, inputs, values = (torch.cat(each) for each in zip(*exceptions, strict=True))
+    return _panels(words, depth, torch.cat(scales), depth, outputs, inputs, values, 12, False, tiles)
 
 
 def pack_fp8(weight: Fp8Weight, memory: HugePages, exact: bool, tiles: bool) -> ShortFloatPanels:

@@ -68,7 +68,7 @@ class GgufCheckpoint(Checkpoint):
     def _in_our_order(self, name: str, rows: Tensor) -> Tensor:
         """Some architectures store the features that RoPE pairs next to each other, and we keep them half apart."""
         if self._architecture in _ROTATES_NEIGHBOURS and re.search(r"\.[qk]_proj\.", name):
-            return rows.unflatten(0, (-1, self._head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
+            rows = rows.unflatten(0, (-1, self._head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
         return rows
 
     def _expert_keys(self, name: str) -> list[str]:

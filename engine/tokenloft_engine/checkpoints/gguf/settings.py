@@ -102,7 +102,7 @@ class GgufSettings(ModelSettings):
         return GgufCheckpoint(self._files, self.config, root, progress)
 
     def read_tokenizer(self) -> tuple[Any, list[int]]:
-        from transformers.integrations.gguf import convert_gguf_tokenizer, get_gguf_tokenizer
+        from transformers.integrations.gguf.gguf_tokenizer_mapping import convert_gguf_tokenizer, get_gguf_tokenizer
 
         try:
             architecture, vocabulary, options = get_gguf_tokenizer(str(self.folder))

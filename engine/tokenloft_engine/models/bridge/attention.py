@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from tokenloft_engine.errors import ModelError
@@ -24,6 +25,17 @@ _HARMLESS_TENSORS = {"position_ids", "cache_position", "cu_seq_lens_q", "cu_seq_
 _TRIAL_TOKENS = 5
 
 
+class _LongerTrial(TorchFunctionMode):
+    """A rule may look up whether a token is part of an image. Those past the trial's are text, like its last."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if function is Tensor.__getitem__ and args[0].shape == (1, _TRIAL_TOKENS) and isinstance(args[1], tuple):
+            return args[0][args[1][0], args[1][1].clamp(max=_TRIAL_TOKENS - 1)]
+        return function(*args, **kwargs or {})
+
+
 @dataclass(frozen=True)
 class _Mask:
     """Stands in for a mask in the trial pass, and keeps the rule from which transformers would build it."""
@@ -36,7 +48,8 @@ class _Mask:
 
     def seen_by(self, position: int, keys: int) -> Tensor:
         zero = torch.tensor(0)
-        return self.rule(zero, zero, torch.tensor(position), torch.arange(keys)).expand(keys)
+        with _LongerTrial():
+            return self.rule(zero, zero, torch.tensor(position), torch.arange(keys)).expand(keys)
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,8 @@ def _before_text(module: nn.Module, args: tuple[Any, ...], options: dict[str, An
 
 def _positions(metadata: AttentionMetadata) -> Tensor:
     """[1, tokens], or [axes, 1, tokens] if any sequence has positions on several axes."""
-    positions, row = metadata.positions[None, : metadata.tokens].long(), 0
+    positions: Tensor = metadata.positions[None, : metadata.tokens].long()
+    row = 0
     for span in metadata.spans:
         if (own := span.axis_positions) is not None:
             positions = positions if positions.ndim == 3 else positions.repeat(len(own), 1, 1)

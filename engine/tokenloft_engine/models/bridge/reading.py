@@ -65,7 +65,7 @@ def read_model(
         return None
 
     # Asking transformers for a 16-bit model would change torch's default type for the threads that are serving, too.
-    with nn.modules.module.register_module_parameter_registration_hook(narrow):
+    with nn.modules.module.register_module_parameter_registration_hook(narrow):  # type: ignore[arg-type]
         model, report = model_class.from_pretrained(
             None if lazy else folder,
             config=lazy.config if lazy else config,

@@ -145,7 +145,7 @@ class Vision:
 
 def _processor_class(config: Any) -> Any:
     """The model's own, without the part for videos, which needs torchvision."""
-    whole = transformers.PROCESSOR_MAPPING[type(config)]
+    whole: Any = transformers.PROCESSOR_MAPPING[type(config)]
     parts = [name for name in whole.get_attributes() if name != "video_processor"]
     return type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda cls: parts)})
 
