@@ -75,7 +75,8 @@ class Supervisor:
             raise ApiError(503, message, code="model_load_failed", headers={"x-should-retry": "false"})
         if not (state.waiters or state.loader):
             state.wanted_since = now
-        state.waiters.append(waiter := self.event_loop.create_future())
+        waiter: asyncio.Future[LoadedModel] = self.event_loop.create_future()
+        state.waiters.append(waiter)
         try:
             if len(state.waiters) == 1:
                 self._pool.balance()

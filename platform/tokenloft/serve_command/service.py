@@ -82,7 +82,7 @@ class Service:
             return
         first = self._runtime.catalog.find(self._config.flag_models[0].names[0])
         try:
-            base = first and await placement.acquire(self._runtime, first)
+            base = await placement.acquire(self._runtime, first) if first else None
         except ApiError:  # the operator has set the model up wrongly, or placed it on other replicas
             base = None
         if base is None:

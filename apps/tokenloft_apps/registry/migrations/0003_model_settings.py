@@ -2,7 +2,7 @@ from django.db import migrations, models
 
 
 def _text(**options: str) -> "models.TextField[str, str]":
-    return models.TextField(blank=True, default="", db_default="", **options)  # type: ignore[arg-type]
+    return models.TextField(blank=True, default="", db_default="", **options)
 
 
 class Migration(migrations.Migration):
