@@ -20,8 +20,8 @@ def new_request_id() -> str:
 
 
 def header_value(scope: Scope, name: bytes) -> bytes | None:
-    value: bytes
-    for key, value in scope["headers"]:
+    headers: Iterable[Header] = scope["headers"]
+    for key, value in headers:
         if key == name:
             return value
     return None

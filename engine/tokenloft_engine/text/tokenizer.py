@@ -149,7 +149,7 @@ class Tokenizer:
             # The next window starts where a token does, so that a long run, as of digits, is grouped the same way.
             step = next_joint - _OVERLAP_CHARACTERS
             if (token := _token_at(window, step)) < len(window):
-                step = max(min(window.token_to_chars(token)[0], step), step - _OVERLAP_CHARACTERS)
+                step = max(min(_characters_of(window, token)[0], step), step - _OVERLAP_CHARACTERS)
             start, joint = start + step, next_joint - step
 
     def _spell(self, token_id: int) -> bytes:
@@ -166,7 +166,13 @@ class Tokenizer:
 
 def _token_at(encoding: Encoding, character: int) -> int:
     """The index of the first token that ends after this character."""
-    return bisect_right(range(len(encoding)), character, key=lambda token: int(encoding.token_to_chars(token)[1]))
+    return bisect_right(range(len(encoding)), character, key=lambda token: _characters_of(encoding, token)[1])
+
+
+def _characters_of(encoding: Encoding, token: int) -> tuple[int, int]:
+    span = encoding.token_to_chars(token)
+    assert span, "only a special token that the tokenizer added has no place in the text"
+    return span
 
 
 @cache

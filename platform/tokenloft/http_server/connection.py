@@ -42,7 +42,8 @@ class Channel(HTTPChannel):
 
     def setTimeout(self, period: float | None) -> float | None:
         """Only notes the time, which the factory checks. Twisted would make two timers for each request."""
-        before, self.timeOut = self.timeOut, period
+        before: float | None = self.timeOut
+        self.timeOut = period
         self.resetTimeout()
         return before
 

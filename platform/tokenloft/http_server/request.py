@@ -27,6 +27,7 @@ class StreamingRequest(WebRequest):
 
     body_pending = False  # more of the body is still to come from the client
     _body_is_read = _has_body = _is_chunked = False
+    startedWriting: int
     _unread_bytes = 0
     _head = b""  # of the reply, until it goes out with the start of the body
     _news: asyncio.Future[None] | None = None

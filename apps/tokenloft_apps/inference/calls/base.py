@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 
@@ -40,7 +40,7 @@ class Usage(NamedTuple):
 
 class Call(ABC):
     body_type: ClassVar[type[PromptBody]]
-    kind: ClassVar[str] = "completions"  # in the ledger
+    kind: ClassVar[Literal["completions", "embeddings"]] = "completions"  # in the ledger
     prompt_field: ClassVar[str] = "prompt"
     target: Target  # set by the pipeline before `prepare`
     in_batch = False

@@ -50,7 +50,8 @@ class EmbeddingBody(PromptBody, kw_only=True):
 class EmbeddingCall(Call):
     body: EmbeddingBody
     body_type = EmbeddingBody
-    kind, prompt_field = "embeddings", "input"
+    kind = "embeddings"
+    prompt_field = "input"
 
     @property
     def is_quick(self) -> bool:

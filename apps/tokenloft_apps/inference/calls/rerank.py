@@ -41,7 +41,8 @@ class RerankBody(PromptBody, kw_only=True):
 class RerankCall(Call):
     body: RerankBody
     body_type = RerankBody
-    kind, prompt_field = "embeddings", "documents"
+    kind = "embeddings"
+    prompt_field = "documents"
 
     @property
     def reply_id(self) -> str:
