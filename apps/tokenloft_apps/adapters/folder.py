@@ -21,7 +21,7 @@ _MAX_VOCABULARY = 2**20
 _TOKENS_NAMED = 5
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "typical_p", "repetition_penalty")
 # Options of transformers' `generate` that have no default here, each with the value that turns it off.
-_NOT_FOLLOWED = {
+_NOT_FOLLOWED: dict[str, object] = {
     "num_beams": 1,
     "no_repeat_ngram_size": 0,
     "min_length": 0,

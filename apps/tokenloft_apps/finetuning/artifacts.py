@@ -81,7 +81,7 @@ def _write_results(job: Job) -> File:
     text = io.StringIO()
     table = csv.writer(text, lineterminator="\n")
     table.writerow(_COLUMNS)
-    for metrics in job.events.filter(metrics__isnull=False).order_by("id").values_list("metrics", flat=True):
+    for metrics in job.step_metrics():
         table.writerow(metrics.get(name, "") for name in _COLUMNS.values())
     content = io.BytesIO(text.getvalue().encode())
     return files.write(job.project_id, File.Purpose.FINE_TUNE_RESULTS, "step_metrics.csv", content)

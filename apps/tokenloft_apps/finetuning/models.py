@@ -88,6 +88,11 @@ class Job(models.Model):
     def held_file_ids(self) -> list[str]:
         return list(filter(None, [self.training_file_id, self.validation_file_id, self.state_file_id]))
 
+    def step_metrics(self) -> list[dict[str, Any]]:
+        """Those of each reported step, oldest first."""
+        rows = self.events.filter(metrics__isnull=False).order_by("id").values_list("metrics", flat=True)
+        return [metrics for metrics in rows if metrics]
+
     def new_event(self, message: str, level: str = "info", metrics: dict[str, Any] | None = None) -> "Event":
         """Not yet saved. The job must be locked, and saved in the same transaction."""
         self.event_count += 1

@@ -156,8 +156,8 @@ def why_not_trainable(facts: LoadedFacts) -> str | None:
 def _trainable_model(caller: Caller, name: str) -> LoadedFacts:
     if (facts := loaded_facts(name)) is None or not caller.may_use_any(facts.names):
         if facts is None and (adapter := lookup.find_now(caller.project_id, name)):
-            problem = f"is an adapter, and a job starts from a base model, such as its {adapter.base_model!r}"
-            raise ApiError(400, f"The model {name!r} {problem}.", param="model", code="model_not_trainable")
+            reason = f"is an adapter, and a job starts from a base model, such as its {adapter.base_model!r}"
+            raise ApiError(400, f"The model {name!r} {reason}.", param="model", code="model_not_trainable")
         raise model_not_found(name)
     if problem := why_not_trainable(facts):
         message = f"The model {name!r} cannot be trained: {problem}."

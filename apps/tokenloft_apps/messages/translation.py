@@ -24,7 +24,7 @@ _UNREADABLE_BLOCKS = ("redacted_thinking", "server_tool_use", "mcp_tool_use", "m
 
 def for_chat(body: MessageBody) -> ChatBody:
     """It has no limit on the reply's length, because max_tokens is a ceiling that may lie beyond the context."""
-    fields = generation_fields(body) | {"max_tokens": -1, "max_completion_tokens": -1}
+    fields: dict[str, Any] = generation_fields(body) | {"max_tokens": -1, "max_completion_tokens": -1}
     if body.stop_sequences:
         fields["stop"] = body.stop_sequences
     if form := body.output_config.format or body.output_format:

@@ -143,7 +143,7 @@ class Scheduler:
     def _share_out(self, accounts: Accounts, budget: int) -> None:
         scheduled, contenders = self._scheduled, dict[Account, _Contender]()
         for account in accounts:
-            decoding, begun = [], deque[Sequence]()
+            decoding, begun = list[Sequence](), deque[Sequence]()
             for sequence in account.running:
                 computed, length = sequence.computed, sequence.length
                 if length >= sequence.paused_at:

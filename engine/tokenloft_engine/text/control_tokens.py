@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import regex
 from tokenizers import AddedToken
@@ -107,7 +107,7 @@ class ControlTokens:
             text = self._alias(entry.content) if entry.content in self.ids else entry.content
             added[token] = AddedToken(text, lstrip=entry.lstrip, rstrip=entry.rstrip, normalized=entry.normalized)
         twin.add_tokens(list(added.values()))
-        own_ids = {twin.token_to_id(entry.content): token for token, entry in added.items()}
+        own_ids = {cast(int, twin.token_to_id(entry.content)): token for token, entry in added.items()}
         return Tokenizer(SimpleNamespace(backend_tokenizer=twin, eos_token_id=None), 0), own_ids
 
 
@@ -136,7 +136,7 @@ class Quoter:
 
 def _longest_of(texts: Iterable[str]) -> str:
     """A pattern for sorted texts that shares their prefixes, so that its cost does not grow with their number."""
-    branches, may_end = [], False
+    branches, may_end = list[str](), False
     for first, group in groupby(texts, key=lambda text: text[:1]):
         if first:
             branches.append(regex.escape(first) + _longest_of([text[1:] for text in group]))

@@ -105,7 +105,7 @@ def _live(job: Job, part: str, content: str) -> str:
 
 def _curves(job: Job) -> dict[str, list[tuple[int, float]]]:
     """The step and the value of each point, by metric."""
-    steps = list(job.events.filter(metrics__isnull=False).order_by("id").values_list("metrics", flat=True))
+    steps = job.step_metrics()
     return {name: [(each["step"], round(each[name], 4)) for each in steps if name in each] for name in _LOSSES}
 
 

@@ -96,7 +96,8 @@ class NewJobForm(forms.Form):
             for name in "training_file", "validation_file":
                 if upload := sent[name]:
                     uploaded[name] = files.upload(sent["project"].id, "fine-tune", upload.name, upload.file, None)
-            file_ids = {"training_file": sent["stored_file"]} | {name: file.id for name, file in uploaded.items()}
+            file_ids: dict[str, Any] = {"training_file": sent["stored_file"]}
+            file_ids |= {name: file.id for name, file in uploaded.items()}
             wanted = services.JobRequest(**file_ids, **{name: sent[name] for name in _SETTINGS})
             return services.create_job(actor_of(request), caller, wanted)
         except ApiError:

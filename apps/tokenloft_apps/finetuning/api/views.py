@@ -54,7 +54,7 @@ def _with_metadata(jobs: QuerySet[Job], request: Request) -> QuerySet[Job]:
     if not (wanted := {name[9:-1]: query[name] for name in query if name.startswith("metadata[")}):
         return jobs
     tagged = jobs.filter(metadata__isnull=False).values_list("id", "metadata").iterator()
-    return jobs.filter(id__in=[job_id for job_id, metadata in tagged if wanted.items() <= metadata.items()])
+    return jobs.filter(id__in=[job_id for job_id, held in tagged if held and wanted.items() <= held.items()])
 
 
 class JobsView(_View):

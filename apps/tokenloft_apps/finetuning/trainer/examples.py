@@ -10,8 +10,9 @@ from tokenloft_apps.batches.jsonl import MalformedLineError
 from tokenloft_apps.errors import ApiError
 from tokenloft_apps.finetuning.trainer.dataset import Dataset, Sequence
 from tokenloft_apps.finetuning.trainer.protocol import JobError, Limits
-from tokenloft_apps.inference.wire.messages import Message, Tools
+from tokenloft_apps.inference.wire.messages import Message
 from tokenloft_apps.inference.wire.parsing import parse
+from tokenloft_apps.inference.wire.tools import Tools
 from tokenloft_apps.inference.wire.turns import encode_turn
 from tokenloft_engine import RequestError
 from tokenloft_engine.checkpoints.settings import ModelSettings

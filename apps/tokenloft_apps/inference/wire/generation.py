@@ -213,7 +213,8 @@ class GenerationBody(UnsupportedFields, kw_only=True):
         ]
         given = [constraint for constraint in offered if constraint.source is not None]
         if len(given) > 1:
-            raise invalid(given[1].param, f"only one constraint can guide the output, and {given[0].param} has one.")
+            problem = f"only one constraint can guide the output, and {given[0].param} has one."
+            raise invalid(str(given[1].param), problem)
         return given[0] if given else None
 
     def _with_penalty_windows(self, given: dict[str, Any]) -> dict[str, Any]:

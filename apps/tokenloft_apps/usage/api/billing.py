@@ -19,7 +19,7 @@ from tokenloft_apps.usage.api.queries import Selection
 
 
 class Dollars(serializers.FloatField):
-    def to_representation(self, value: Any) -> float:
+    def to_representation(self, value: Any) -> float:  # type: ignore[override]
         return float(dollars(value))
 
 

@@ -20,7 +20,7 @@ class Seconds(serializers.FloatField):
     def __init__(self, source: str) -> None:
         super().__init__(source=source, allow_null=True)
 
-    def to_representation(self, value: Any) -> float:
+    def to_representation(self, value: Any) -> float:  # type: ignore[override]
         return float(value) / 1000
 
 
