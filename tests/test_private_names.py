@@ -6,6 +6,7 @@ imported, since many of the names exist only on instances, and importing Daphne 
 
 import ast
 import ctypes
+import json
 import re
 import sys
 from collections import namedtuple
@@ -13,6 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from tokenizers import decoders
 
 from tests.source import PRODUCT, ROOT, nodes_in
 
@@ -51,7 +53,6 @@ USES = {
     ("platform/tokenloft/postgres.py", "psycopg/connection.py"): {"wait": "def wait("},
     (f"{APPS}/dashboard/pages/model_form.py", "django/forms/forms.py"): {"_post_clean": "self._post_clean()"},
     (f"{APPS}/dashboard/search.py", "django/db/models/query_utils.py"): {"_connector": "*args, _connector=None"},
-    (f"{APPS}/dashboard/site.py", "django/contrib/admin/sites.py"): {"_registry": "self._registry = {}"},
     (f"{APPS}/operations/schema.py", "django/db/backends/base/schema.py"): {"sql_delete_table": "sql_delete_table = "},
     (f"{APPS}/operations/schema.py", "django/db/migrations/executor.py"): {
         "MigrationExecutor": "def __init__(self, connection, progress_callback=None):",
@@ -135,6 +136,12 @@ def test_torch_still_exports_the_entry_to_its_threads():
     import torch  # noqa: F401 (loads the libraries that this one links)
 
     assert ctypes.CDLL(str(installed("torch/lib/libtorch_cpu.so"))).GOMP_parallel
+
+
+def test_a_decoder_of_tokenizers_still_describes_itself():
+    """engine/tokenloft_engine/text/tokenizer.py reads the kinds of a decoder's steps from its pickled state."""
+    state = json.loads(decoders.Sequence([decoders.ByteFallback(), decoders.ByteLevel()]).__getstate__())
+    assert [step["type"] for step in state["decoders"]] == ["ByteFallback", "ByteLevel"]
 
 
 def test_the_list_has_every_underscored_name_that_the_source_reads_but_does_not_define():

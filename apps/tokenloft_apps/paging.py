@@ -42,8 +42,8 @@ def page(data: Any, has_more: bool) -> Response:
     return Response({"object": "list", "data": data, "first_id": first_id, "last_id": last_id, "has_more": has_more})
 
 
-def unknown_cursor(after: str) -> ApiError:
-    return ApiError(400, f"Invalid 'after': nothing in this list has the id {after!r}.", param="after")
+def unknown_cursor(cursor: str, param: str = "after") -> ApiError:
+    return ApiError(400, f"Invalid '{param}': nothing in this list has the id {cursor!r}.", param=param)
 
 
 def page_by_age(item: type[Schema], rows: QuerySet[Any], query: dict[str, Any], **owner: object) -> Response:

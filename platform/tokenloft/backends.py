@@ -10,7 +10,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 from tokenloft.home import private_sqlite_file
 
-SQLITE, POSTGRESQL = "django.db.backends.sqlite3", "django.db.backends.postgresql"
+SQLITE = "django.db.backends.sqlite3"
 
 
 def database_settings(url: str, home: Path, pool_size: int, timeout: float) -> dict[str, Any]:

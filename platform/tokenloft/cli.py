@@ -9,6 +9,7 @@ from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import execute_from_command_line
 
+from tokenloft.systems import require_supported_system
 from tokenloft_apps import __version__
 
 HELP = """\
@@ -40,12 +41,13 @@ def main(args: Sequence[str] | None = None) -> None:
     if arguments in (["--version"], ["version"]):  # Django would answer with its own
         print(__version__)
         return
+    require_supported_system()
     os.environ.setdefault("DJANGO_SETTINGS_MODULE", "tokenloft.settings")
     if not sys.stderr.isatty():  # progress bars would get into the log
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.captureWarnings(True)  # or they would break a log of JSON lines
     try:
-        settings.INSTALLED_APPS  # noqa: B018 (loads them: Django would bury a mistake under a traceback)
+        settings.INSTALLED_APPS  # noqa: B018 (loads them: Django would report a mistake with a traceback)
     except ImproperlyConfigured as error:
         sys.exit(str(error))
     execute_from_command_line(["tokenloft", *arguments])

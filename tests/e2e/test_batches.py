@@ -133,7 +133,7 @@ def test_lines_wait_for_limits_and_leave_them_to_interactive_requests(server):
     counts = state(server, key, batch_id).request_counts
     assert (counts.completed < 8, counts.failed) == (True, 0)
 
-    _, other = server.new_project()  # a batch that waits holds no seats
+    _, other = server.new_project()  # a batch that waits has no running sequences
     finish(server, other, start(server, other, [SHORT] * 20))
     accepted(server.request("POST", only_key(server, project), ADMIN_KEY, json={"limits": {"concurrent_requests": 1}}))
     assert finish(server, key, batch_id)[0].request_counts.completed == 8
@@ -180,11 +180,11 @@ def test_each_line_is_answered_and_billed_once_across_a_kill_a_drain_and_replica
     def replica(*flags):
         return serve(tmp_path, checkpoints("llama"), *FLAGS, *flags, program=PACED)
 
-    def start_slowly(server, key, seats):
+    def start_slowly(server, key, running):
         pace.write_text("0.1")
         batch_id = start(server, key, bodies)
         reach(server, key, batch_id, 10)
-        eventually(lambda: query(server, "SELECT COUNT(*) FROM usage_entry WHERE server_id NOT NULL") == [(seats,)])
+        eventually(lambda: query(server, "SELECT COUNT(*) FROM usage_entry WHERE server_id NOT NULL") == [(running,)])
         return batch_id
 
     with replica() as first, replica("--model", extra) as second:
@@ -192,12 +192,12 @@ def test_each_line_is_answered_and_billed_once_across_a_kill_a_drain_and_replica
         # Only the second has this model, so the first must leave these lines to it.
         assert not finish(first, other, start(first, other, [SHORT | {"model": extra}] * 30))[2]
 
-        killed = start_slowly(first, key, seats=16)
+        killed = start_slowly(first, key, running=16)
         first.process.kill()
         pace.write_text("")
         assert not finish(second, key, killed)[2]
 
-        drained = start_slowly(second, key, seats=8)
+        drained = start_slowly(second, key, running=8)
         second.process.send_signal(signal.SIGTERM)
         assert second.process.wait(30) == 0
     assert query(first, "SELECT DISTINCT state, failures FROM batches_line WHERE number > 18") == [("waiting", 0)]

@@ -17,7 +17,7 @@ from django.core.exceptions import ImproperlyConfigured
 from tokenloft.backends import redis_url
 from tokenloft.home import stored_secret_key
 from tokenloft.logs import JsonFormatter, SafeFormatter
-from tokenloft.settings import core
+from tokenloft.settings import core, finetuning, limits, logins
 
 FIRST_COMMAND = """
 import sys
@@ -72,12 +72,34 @@ def test_text_cannot_forge_a_log_line_or_leak_a_key():
         ("TOKENLOFT_LEASE_SECONDS", "15s"),
         ("TOKENLOFT_DATABASE_POOL_SIZE", "0"),
         ("TOKENLOFT_LOG_FORMAT", "xml"),
+        ("TOKENLOFT_LOG_LEVEL", "loud"),
+        ("TOKENLOFT_ACCESS_LOG", "enabled"),
     ],
 )
 def test_a_wrong_setting_is_named(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(ImproperlyConfigured, match=f"^{name} must"):
         runpy.run_path(core.__file__)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [(limits, "STORE_RESPONSES"), (finetuning, "TRAIN_WITHOUT_WORKER"), (logins, "PASSWORD_LOGIN")]
+)
+def test_a_switch_is_turned_off_only_by_a_word_that_says_so(monkeypatch, module, name):
+    def read(value):
+        monkeypatch.setenv(f"TOKENLOFT_{name}", value)
+        return runpy.run_path(module.__file__)[name]
+
+    monkeypatch.setenv("TOKENLOFT_OIDC_ISSUER", "https://id.example.com")
+    monkeypatch.setenv("TOKENLOFT_OIDC_CLIENT_ID", "loft")
+    assert [read(value) for value in ("", "True ", "1", "OFF", "0")] == [True, True, True, False, False]
+    with pytest.raises(ImproperlyConfigured, match=f"^TOKENLOFT_{name} must be true or false"):
+        read("ture")
+
+
+def test_an_empty_log_level_counts_as_unset(monkeypatch):
+    monkeypatch.setenv("TOKENLOFT_LOG_LEVEL", "")
+    assert runpy.run_path(core.__file__)["LOGGING"]["loggers"]["tokenloft"]["level"] == "INFO"
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from rest_framework.views import APIView
 from tokenloft_apps.adapters import downloads, lookup, services, uploads
 from tokenloft_apps.adapters.lookup import ResolvedAdapter
 from tokenloft_apps.errors import ApiError
-from tokenloft_apps.paging import list_of, list_response
+from tokenloft_apps.paging import list_of, list_response, unknown_cursor
 from tokenloft_apps.registry import placement
 from tokenloft_apps.registry.relay import passing_on
 from tokenloft_apps.registry.runtime import LoadedModel
@@ -104,7 +104,7 @@ class AdaptersView(APIView):
         ]
         if after := query.get("after"):
             if after not in (ids := [adapter.id for adapter in adapters]):
-                raise ApiError(400, f"Invalid 'after': nothing in this list has the id {after!r}.", param="after")
+                raise unknown_cursor(after)
             adapters = adapters[ids.index(after) + 1 :]
         return list_response(AdapterObject, adapters[: query["limit"]], has_more=len(adapters) > query["limit"])
 

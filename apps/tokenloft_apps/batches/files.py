@@ -15,7 +15,7 @@ from django.utils import timezone
 
 from tokenloft_apps.batches import jsonl
 from tokenloft_apps.batches.models import Batch, File
-from tokenloft_apps.errors import ApiError
+from tokenloft_apps.errors import ApiError, storage_unavailable
 from tokenloft_apps.tenants import quotas
 from tokenloft_apps.tenants.models import Project
 
@@ -158,5 +158,4 @@ def _storage_failures() -> Iterator[None]:
         yield
     except OSError as error:
         logger.error("The file storage failed: %s", error)
-        message = "The file storage is unavailable. Try again shortly."
-        raise ApiError(503, message, code="storage_unavailable", headers={"retry-after": "2"}) from error
+        raise storage_unavailable() from error

@@ -73,11 +73,11 @@ def _tables(form: BillingForm) -> dict[str, Any]:
         "days": span.days,
         "is_open": span.end > timezone.now().timestamp(),
         "total": row("Total", lines),
-        "by_project": [project_row(*each) for each in _dearest_first(by_project)],
-        "by_model": [row(model, own, model=model) for model, own in _dearest_first(by_model)],
+        "by_project": [project_row(*each) for each in _highest_cost_first(by_project)],
+        "by_model": [row(model, own, model=model) for model, own in _highest_cost_first(by_model)],
         "free_models": [model for model, own in sorted(by_model.items()) if not any(line.cost for line in own)],
     }
 
 
-def _dearest_first(groups: dict[str, list[Line]]) -> list[tuple[str, list[Line]]]:
+def _highest_cost_first(groups: dict[str, list[Line]]) -> list[tuple[str, list[Line]]]:
     return sorted(groups.items(), key=lambda group: (-sum(line.cost for line in group[1]), not group[1]))

@@ -10,8 +10,8 @@ from tokenloft_apps.dashboard.labels import project_labels
 from tokenloft_apps.tenants.models import ApiKey
 from tokenloft_apps.usage.lookup import Explanation, explain
 from tokenloft_apps.usage.refusals import KEPT_FOR_EACH_PROJECT
+from tokenloft_engine.request import CAPPED
 
-CUT_CODE = "insufficient_quota"
 CUT = "cut by a budget"
 
 _TONES: dict[str, cells.Tone] = {"running": "busy", CUT: "busy", "completed": "good", "cancelled": "idle"}
@@ -67,4 +67,4 @@ def show(request: HttpRequest, found: Explanation | None, identifier: str) -> Ht
 
 
 def _word_for(outcome: str, code: str | None) -> str:
-    return CUT if (outcome, code) == ("completed", CUT_CODE) else outcome or "running"
+    return CUT if (outcome, code) == ("completed", CAPPED) else outcome or "running"

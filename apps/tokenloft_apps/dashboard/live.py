@@ -112,7 +112,7 @@ class LiveConsumer(AsyncJsonWebsocketConsumer):  # type: ignore[misc]
             self._tasks = [asyncio.create_task(self._keep_pushing()), asyncio.create_task(self._listen())]
 
     async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
-        """Pages have nothing to say."""
+        """Messages from pages are ignored."""
 
     async def _require_operator(self) -> None:
         if not (await sessions.logged_in_user(self.scope)).is_superuser:

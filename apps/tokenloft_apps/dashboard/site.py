@@ -94,8 +94,8 @@ class DashboardSite(UnfoldAdminSite):  # type: ignore[misc]
         if "." not in target:
             url = reverse(f"admin:{target}")
             return {"title": title, "icon": icon, "link": url, "active": request.path == url, "has_permission": True}
-        page = self._registry.get(apps.get_model(target))
-        if not (page and page.has_view_permission(request)):
+        page = self.get_model_admin(apps.get_model(target))
+        if not page.has_view_permission(request):
             return {}
         url = page.url("changelist")
         is_active = request.path.startswith((url, *(tab.partition("?")[0] for tab in page.tabs(request).values())))

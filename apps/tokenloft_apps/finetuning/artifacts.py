@@ -17,6 +17,7 @@ from tokenloft_apps.finetuning.models import Job
 from tokenloft_apps.finetuning.records import Records
 from tokenloft_apps.finetuning.trainer import protocol
 from tokenloft_apps.finetuning.trainer.protocol import STATE_FILE, JobError, Metrics, Saved
+from tokenloft_engine.adapters.files import CONFIG_FILE, WEIGHTS_FILE
 
 # The result file's columns, which are OpenAI's, and the metric that each one holds.
 _COLUMNS = {
@@ -64,7 +65,7 @@ def store_saved(records: Records, folder: Path, saved: Saved) -> None:
 def _add_checkpoint(records: Records, folder: Path, step: int, metrics: Metrics) -> None:
     job, is_last = records.job, step == records.job.total_steps
     name = job.adapter_name if is_last else f"{job.adapter_name}:ckpt-step-{step}"
-    config, weights = ((folder / each).read_bytes() for each in ("adapter_config.json", "adapter_model.safetensors"))
+    config, weights = ((folder / each).read_bytes() for each in (CONFIG_FILE, WEIGHTS_FILE))
     add_trained_adapter(
         services.actor_of(job),
         job.project,

@@ -32,7 +32,7 @@ class _StoppingError(Exception):
     """The server or worker that supervises is shutting down."""
 
 
-class Supervisor:
+class JobSupervisor:
     def __init__(
         self, job: Job, stopping: threading.Event, beside_server: bool, should_hand_over: Callable[[], bool]
     ) -> None:

@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from tokenloft_apps.finetuning import turns
 from tokenloft_apps.finetuning.models import TrainingWorkerSighting
-from tokenloft_apps.finetuning.supervisor import Supervisor
+from tokenloft_apps.finetuning.supervisor import JobSupervisor
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Trainer:
                 with transaction.atomic():
                     job = turns.claim_next()
                 if job:
-                    Supervisor(job, self.stopping, self._beside_server, self._gives_way).run()
+                    JobSupervisor(job, self.stopping, self._beside_server, self._gives_way).run()
         finally:
             self._busy.release()
             connection.close()

@@ -10,7 +10,7 @@ from tokenloft_apps import database
 from tokenloft_apps.operations.reporter import engine_figures
 from tokenloft_apps.registry.runtime import get_runtime
 from tokenloft_apps.usage import metering
-from tokenloft_apps.usage.sharing import shared_state
+from tokenloft_apps.usage.redis_health import redis_health
 
 _OF_EACH_ENGINE = [
     (GaugeMetricFamily, "running", "running_sequences", "Sequences that the engine is computing."),
@@ -43,8 +43,8 @@ class ProcessState(Collector):
         yield GaugeMetricFamily(
             "tokenloft_unsettled_requests", "Ended, and waiting for the database.", metering.count_leftovers()
         )
-        if redis := shared_state():
-            yield GaugeMetricFamily("tokenloft_redis_up", "0 while rate limits are this replica's own.", redis.is_up)
+        if redis := redis_health():
+            yield GaugeMetricFamily("tokenloft_redis_up", "0 while Redis does not answer.", redis.is_up)
 
 
 REGISTRY.register(ProcessState())

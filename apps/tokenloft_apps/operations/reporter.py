@@ -18,7 +18,7 @@ from tokenloft_apps.registry.models import Replica
 from tokenloft_apps.registry.replicas import SERVER_ID, alive
 from tokenloft_apps.registry.runtime import Runtime
 from tokenloft_apps.usage import recovery
-from tokenloft_apps.usage.sharing import TIMEOUT_SECONDS
+from tokenloft_apps.usage.redis_health import TIMEOUT_SECONDS
 
 logger = logging.getLogger(__name__)
 

@@ -28,6 +28,10 @@ def dollars(picodollars: int) -> Decimal:
     return Decimal(picodollars).scaleb(-12)
 
 
+def cents(picodollars: int) -> Decimal:
+    return dollars(picodollars) * 100
+
+
 def dollars_per_million(picodollars_per_token: int) -> Decimal:
     return Decimal(picodollars_per_token).scaleb(-PRICE_DECIMALS)
 

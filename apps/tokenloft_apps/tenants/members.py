@@ -9,7 +9,6 @@ from django.contrib.auth.models import User
 from django.db import transaction
 from django.db.models import QuerySet
 
-from tokenloft_apps.errors import ApiError
 from tokenloft_apps.tenants import audit
 from tokenloft_apps.tenants.audit import Actor
 from tokenloft_apps.tenants.models import ApiKey, Invitation, Membership, Project
@@ -20,8 +19,7 @@ def add_member(
     actor: Actor, project: Project, user: User, role: str = Membership.Role.MEMBER, groups: Collection[str] = ()
 ) -> Membership:
     """Adds the user, or sets the role of one who is a member already. With no `groups` it is done by hand."""
-    if project.archived_at:
-        raise ApiError(400, f"The project {project.id} is archived.", code="project_archived")
+    project.require_active()
     fields = {"role": role, "groups": sorted(groups)}
     membership, created = Membership.objects.get_or_create(project=project, user=user, defaults=fields)
     if created:

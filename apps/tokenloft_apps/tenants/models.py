@@ -9,6 +9,7 @@ from django.db import models
 from django.db.models.functions import Now
 from django.utils import timezone
 
+from tokenloft_apps.errors import ApiError
 from tokenloft_apps.tenants.caller import SCOPES, Limits
 
 DEFAULT_PROJECT_ID = "proj_default"
@@ -88,6 +89,10 @@ class Project(Limited):
     @property
     def status(self) -> str:
         return "archived" if self.archived_at else "active"
+
+    def require_active(self) -> None:
+        if self.archived_at:
+            raise ApiError(400, f"The project {self.id} is archived.", code="project_archived")
 
 
 class Membership(models.Model):

@@ -162,8 +162,8 @@ def _validate(row: models.Model) -> None:
 
 
 def _require_active(project: Project | None) -> None:
-    if project and project.archived_at:
-        raise ApiError(400, f"The project {project.id} is archived.", code="project_archived")
+    if project:
+        project.require_active()
 
 
 def _require_usable(key: ApiKey) -> None:

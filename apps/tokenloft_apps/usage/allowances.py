@@ -42,11 +42,11 @@ def demand_of(allowances: Sequence[Allowance]) -> Demand:
 
 
 def divide(tokens: int, allowances: Sequence[Allowance]) -> dict[int, int]:
-    """Share out evenly, first to those with least in hand. Returns what each index got."""
+    """Share out evenly, first to those with the fewest unused tokens. Returns what each index got."""
     shares: dict[int, int] = {}
-    while tokens and (hungry := [index for index, allowance in enumerate(allowances) if allowance.wanted]):
-        even_share = max(tokens // len(hungry), 1)
-        for index in sorted(hungry, key=lambda index: allowances[index].left)[:tokens]:
+    while tokens and (wanting := [index for index, allowance in enumerate(allowances) if allowance.wanted]):
+        even_share = max(tokens // len(wanting), 1)
+        for index in sorted(wanting, key=lambda index: allowances[index].left)[:tokens]:
             allowance = allowances[index]
             share = min(even_share, allowance.wanted)
             allowance.allowed += share

@@ -11,8 +11,6 @@ from tokenloft_apps.registry.prices import PICODOLLARS_PER_CENT, Prices, dollars
 from tokenloft_apps.tenants.caller import Limits, Owner
 from tokenloft_apps.tenants.models import MAX_SPEND_CENTS
 
-DAY, MONTH = "%Y-%m-%d", "%Y-%m"
-
 OwnedLimits = tuple[tuple[Owner, str, Limits], ...]  # a key's and its project's, each with its owner's id
 
 
@@ -35,11 +33,7 @@ NOTHING = Amount(0, 0)
 
 
 def day_of(moment: datetime) -> str:
-    return f"{moment.astimezone(UTC):{DAY}}"
-
-
-def tally_id(subject_id: str, period: str, moment: datetime) -> str:
-    return f"{moment.astimezone(UTC):{period}}/{subject_id}"
+    return f"{moment.astimezone(UTC):%Y-%m-%d}"
 
 
 def tally_ids(subject_id: str, day: str) -> tuple[str, str]:

@@ -13,7 +13,7 @@ from django.db.models import F
 from django.utils import timezone
 
 from tokenloft_apps import database
-from tokenloft_apps.registry.prices import dollars
+from tokenloft_apps.registry.prices import cents
 from tokenloft_apps.usage.models import Alert, Delivery, label
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def _post(alert: Alert) -> str:
 
 def _facts(alert: Alert) -> dict[str, Any]:
     is_money = alert.budget.startswith("spend")
-    limit, used = (float(dollars(each) * 100) if is_money else each for each in (alert.limit, alert.used))
+    limit, used = (float(cents(each)) if is_money else each for each in (alert.limit, alert.used))
     return {
         "text": html.escape(alert.text, quote=False),  # as Slack asks, so that a name cannot be a link or a mention
         "id": alert.id,

@@ -12,7 +12,7 @@ from django.db import Error
 from tokenloft_apps import database
 from tokenloft_apps.registry import replicas
 from tokenloft_apps.usage import batching, metering, recovery, refusals
-from tokenloft_apps.usage.sharing import shared_state
+from tokenloft_apps.usage.redis_health import redis_health
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Heartbeat:
         await self._recover()
         self._repeat("Recovery", self._recover, BEAT_SECONDS)
         self._repeat("Storing refusals", refusals.flush, REFUSALS_SECONDS)
-        if redis := shared_state():
+        if redis := redis_health():
             self._repeat("Checking Redis", partial(asyncio.to_thread, redis.check), BEAT_SECONDS)
 
     async def stop(self) -> None:

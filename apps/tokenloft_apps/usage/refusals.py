@@ -21,9 +21,11 @@ from tokenloft_apps.usage.rollups import add_to_sums
 KEPT_FOR_EACH_PROJECT = 5000
 STORED_AT_ONCE = 100  # for each project. The rest are only counted.
 
+_Counts = Counter[tuple[int, str, str, str, str]]  # by minute and REFUSAL_DIMENSIONS
+
 _lock = threading.Lock()
 _details: defaultdict[str, list[Refusal]] = defaultdict(list)  # by project
-_counts = Counter[tuple[int, str, str, str, str]]()  # by minute and REFUSAL_DIMENSIONS
+_counts = _Counts()
 
 
 def record(
@@ -52,12 +54,18 @@ def record(
             details.append(refusal)
 
 
-async def flush() -> None:
-    """If the database fails, what was gathered is dropped, so that an outage cannot fill the memory."""
+def take_gathered() -> tuple[dict[str, list[Refusal]], _Counts]:
+    """All that was recorded since the last call."""
     with _lock:
-        details, counts = dict(_details), _counts.copy()
+        gathered = dict(_details), _counts.copy()
         _details.clear()
         _counts.clear()
+    return gathered
+
+
+async def flush() -> None:
+    """If the database fails, what was gathered is dropped, so that an outage cannot fill the memory."""
+    details, counts = take_gathered()
     if counts:
         await database.write(_store, details, counts)
 
@@ -79,7 +87,7 @@ def sum_refusals(start: int, end: int, width: int, matching: Q, columns: Sequenc
     ]
 
 
-def _store(details: dict[str, list[Refusal]], counts: Counter[tuple[int, str, str, str, str]]) -> None:
+def _store(details: dict[str, list[Refusal]], counts: _Counts) -> None:
     first_names = {name: model.name for model in ServedModel.objects.all() for name in model.names}
     sums = Counter[tuple[int, int, str, str, str, str]]()
     for (minute, project_id, key_id, model, code), requests in counts.items():

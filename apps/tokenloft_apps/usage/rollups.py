@@ -8,7 +8,6 @@ from django.db import connection
 from django.db.models import Model, QuerySet
 from django.utils import timezone
 
-from tokenloft_apps.usage.budgets import MONTH
 from tokenloft_apps.usage.latency import bin_of
 from tokenloft_apps.usage.models import (
     DIMENSIONS,
@@ -89,8 +88,8 @@ def expire_batch(cutoff: datetime) -> int:
         UserRollup.objects.filter(seconds=HOUR, started_at__lt=cutoff),
         RefusalRollup.objects.filter(seconds=MINUTE, started_at__lt=cutoff),
         Refusal.objects.filter(started_at__lt=cutoff),
-        Tally.objects.filter(id__lt=f"{cutoff:{MONTH}}"),
-        Alert.objects.filter(period__lt=f"{cutoff:{MONTH}}"),  # never this month's, which would be raised again
+        Tally.objects.filter(id__lt=f"{cutoff:%Y-%m}"),
+        Alert.objects.filter(period__lt=f"{cutoff:%Y-%m}"),  # never this month's, which would be raised again
     )
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from django.conf import settings
 from django.db import transaction
 
 from tokenloft_apps.errors import ApiError
@@ -18,8 +19,8 @@ MAX_PREFIX_CHARACTERS = 100
 @transaction.atomic
 def create_spend_alert(actor: Actor, project: Project | None, **fields: Any) -> SpendAlert:
     """With no project, it watches the spend of all projects together."""
-    if project and project.archived_at:
-        raise ApiError(400, f"The project {project.id} is archived.", code="project_archived")
+    if project:
+        project.require_active()
     project_id = project.id if project else ""
     if SpendAlert.objects.filter(project_id=project_id).count() >= MOST_ALERTS:
         raise ApiError(400, f"There are {MOST_ALERTS} spend alerts here already. Delete one first.")
@@ -42,6 +43,12 @@ def update_spend_alert(actor: Actor, alert: SpendAlert, **fields: Any) -> None:
 def delete_spend_alert(actor: Actor, alert: SpendAlert) -> None:
     if SpendAlert.objects.filter(id=alert.id).delete()[0]:
         audit.record(actor, "spend_alert.deleted", alert.id, project=_project_of(alert))
+
+
+def mail_warning(alert: SpendAlert) -> str | None:
+    if alert.recipients and not settings.EMAIL_URL:
+        return "No e-mail will be sent, because TOKENLOFT_EMAIL_URL is not set."
+    return None
 
 
 def _project_of(alert: SpendAlert) -> Project | None:

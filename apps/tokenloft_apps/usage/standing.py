@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime, timedelta
-from decimal import Decimal
 from typing import Any
 
 from django.db import connection
 from django.utils import timezone
 
 from tokenloft_apps.registry.models import ServedModel
-from tokenloft_apps.registry.prices import dollars
+from tokenloft_apps.registry.prices import cents
 from tokenloft_apps.tenants.models import ApiKey, Project
 from tokenloft_apps.usage.books import OPEN_SUMS, marks
 from tokenloft_apps.usage.budgets import Amount, Budget, budgets_of, day_of, tally_ids, unpriced_warning
@@ -59,7 +58,7 @@ def describe_budgets(owner: ApiKey | Project) -> list[dict[str, Any]]:
     described = []
     for _, budget in budgets_in_use([owner]):
         is_money = budget.name == "spend_limit"
-        limit, used = (_cents(each) if is_money else each for each in (budget.limit, budget.used))
+        limit, used = (cents(each) if is_money else each for each in (budget.limit, budget.used))
         unit = "cents" if is_money else "tokens"
         described.append(
             {"name": budget.name, "unit": unit, "limit": limit, "used": used, "resets_at": _end_of(budget)}
@@ -74,7 +73,7 @@ def describe_spend_limit(owner: ApiKey | Project) -> dict[str, Any]:
     is_reached = left <= 0 or any(left < model.prices.highest_cost(1, 1) for model in ServedModel.objects.all())
     return {
         "threshold_amount": owner.spend_limit_cents,
-        "used_amount": _cents(budget.used),
+        "used_amount": cents(budget.used),
         "enforcement": {"status": "enforcing" if is_reached else "inactive"},
         "warning": unpriced_warning(),
     }
@@ -88,7 +87,3 @@ def start_of(budget: Budget) -> datetime:
 def _end_of(budget: Budget) -> datetime:
     start = start_of(budget)
     return start + timedelta(days=1) if budget.period == "day" else (start + timedelta(days=31)).replace(day=1)
-
-
-def _cents(picodollars: int) -> Decimal:
-    return dollars(picodollars) * 100

@@ -127,7 +127,7 @@ class Admission:
             sequence.use_long_factors()
         if sequence.request.images and self._encoding_for(sequence.request.tenant) >= _ENCODING_AT_ONCE:
             return Refusal.NOT_NOW
-        # Pre-emption loses all that a recurrent state has generated, so such a model is always careful.
+        # Pre-emption loses all that a recurrent state has generated, so such a model always needs that room.
         if (account.credit < 0 or self.caches.states) and not self._has_room_to_grow(sequence, account):
             return Refusal.NO_ROOM
         if (prefix := self.caches.find_prefix(sequence, self.pages_in_progress)) is None:
@@ -145,7 +145,7 @@ class Admission:
         return sum(each.prepared is not None and each.request.tenant == tenant for each in self._loading)
 
     def _has_room_to_grow(self, sequence: Sequence, account: Account) -> bool:
-        """Whether all are likely to fit as they grow. A tenant in debt starts a second sequence only then."""
+        """Whether all are likely to fit as they grow. Negative credit allows a second sequence only then."""
         if all(each.paused for each in account.running):
             return True
         size, running = self.caches.page_size, self.accounts_of(sequence).running
@@ -207,7 +207,7 @@ class Admission:
             )
 
     def _debit(self, sequence: Sequence, tokens: int) -> None:
-        """Credit is limited to a cache's worth, so that a calm hour does not pay for a later hour of recomputing."""
+        """Credit is limited to a cache's worth, or an hour without pre-emption would allow an hour of it."""
         account, pool = self.accounts_of(sequence).of(sequence), self.caches.pool
         account.credit = min(account.credit, pool.pages * pool.page_size) - tokens
 

@@ -65,7 +65,7 @@ class Accounts:
         return self.by_tenant[sequence.request.tenant]
 
     def enqueue(self, sequence: Sequence) -> None:
-        """A tenant with nothing waiting got all that it asked for, so its counter is lifted: idling earns nothing."""
+        """The counter of a tenant with nothing waiting is raised to the others', so idle time earns no priority."""
         request, account = sequence.request, self.by_tenant.get(sequence.request.tenant)
         sequence.turn = request.priority, sequence.turn[1] or next(self._arrivals)
         if account is None:

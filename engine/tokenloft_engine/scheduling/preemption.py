@@ -41,13 +41,13 @@ class Claim:
         self._spent: Counter[Account] = Counter()
 
         # What a victim frees may be filled before it returns, by the claimant and by the tenants that are owed more.
-        pool, richest = caches.pool, max((each.counter for each in accounts if each.running), default=0.0)
-        queues = (each.waiting for each in accounts if each is self._claimant or each.counter < richest)
+        pool, highest = caches.pool, max((each.counter for each in accounts if each.running), default=0.0)
+        queues = (each.waiting for each in accounts if each is self._claimant or each.counter < highest)
         followers = islice(chain([sequence], *queues), _QUEUE_SAMPLE)
         wanted = {each.prompt: likely_pages(each, pool.page_size) for each in followers}
         self._to_evict = sum(wanted.values()) - shortfalls[0].already_held - pool.free
         self._cache_tokens = pool.pages * pool.page_size
-        # A tenant that has nothing running need not wait for others' credit, if it asks for little.
+        # A tenant that has nothing running may pre-empt beyond the victims' credit, up to this many lost tokens.
         is_newcomer = not self._claimant.running and sequence.cached_tokens is None
         self._overdraft = max(step_tokens, self._cache_tokens // 4) if is_newcomer else 0
         self._overdrawn = 0.0

@@ -194,7 +194,7 @@ class Scheduler:
                 break
             elif chosen.loaded:  # not if it has been pre-empted within this step
                 budget -= self._spend(account, contender, chosen, budget)
-                if account in newcomers and not account.waiting:  # its first token must not wait for a flood's prompts
+                if account in newcomers and not account.waiting:  # others' prompts would delay its first token
                     contenders = {each: contenders[each] for each in contenders if each in newcomers}
 
     def _spend(self, account: Account, contender: _Contender, sequence: Sequence, budget: int) -> int:

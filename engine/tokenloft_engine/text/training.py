@@ -39,7 +39,7 @@ def encode_reply(
 
 
 def _after(prompt: PromptText, prompt_ids: list[int], whole: PromptText) -> list[int]:
-    """The reply is encoded alone only if a token would span the joint, since SentencePiece then adds a space."""
+    """The reply is encoded alone only if a token would span its start, since SentencePiece then adds a space."""
     ids = whole.encode()
     return ids[len(prompt_ids) :] if ids[: len(prompt_ids)] == prompt_ids else whole.encode(len(prompt.text))
 

@@ -33,7 +33,7 @@ async def background(admin: Endpoint) -> str:
 
 
 async def weights(admin: Endpoint) -> str:
-    """Counts generated tokens, after the first few, while both projects have more requests than the engine seats."""
+    """Counts generated tokens, after the first few, while both projects have more requests than the engine runs."""
     tokens = Counter[int]()
     async with (
         _project(admin, 1) as light,

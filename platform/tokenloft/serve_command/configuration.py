@@ -53,10 +53,14 @@ def flag_adapters(flags: Namespace) -> list[FlagAdapter]:
     return [FlagAdapter(kind, *_name_and_source(text)) for kind, text in given]
 
 
+def http_url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 def advertised_url(flags: Namespace) -> str:
     if not flags.advertise_url:
         host = socket.gethostname() if flags.host in ("0.0.0.0", "::", "") else flags.host
-        return f"http://[{host}]:{flags.port}" if ":" in host else f"http://{host}:{flags.port}"
+        return http_url(host, flags.port)
     try:
         url = urlsplit(flags.advertise_url)
         if (

@@ -7,6 +7,7 @@ from argparse import Namespace
 
 from django.conf import settings
 
+from tokenloft.serve_command.configuration import http_url
 from tokenloft_apps.registry.catalog import KnownModel
 from tokenloft_apps.tenants.bootstrap import Credentials, first_run_credentials
 
@@ -28,7 +29,7 @@ _EMBEDDING = 'print(client.embeddings.create(model={model!r}, input="owls").data
 def welcome(flags: Namespace, model: KnownModel | None) -> None:
     """Call it in a transaction: credentials that could not be shown are then not kept."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(flags.host, flags.host)
-    url = f"http://[{host}]:{flags.port}" if ":" in host else f"http://{host}:{flags.port}"
+    url = http_url(host, flags.port)
     made = first_run_credentials(api_key=not flags.api_key, admin_key=not flags.admin_key)
     if made != Credentials():
         text = _describe(made, url, model)

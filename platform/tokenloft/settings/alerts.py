@@ -5,16 +5,16 @@ from urllib.parse import urlsplit
 import environ
 from django.core.exceptions import ImproperlyConfigured
 
-env = environ.Env()
+from tokenloft import environment
 
 
 def _url(name: str, schemes: tuple[str, ...], example: str) -> str:
     """The message leaves the value out, since it may hold a password."""
-    url = env.ENVIRON.get(name, "").strip()
+    url = environment.text(name)
     try:
         parts = urlsplit(url)
         if not url or (parts.scheme in schemes and parts.hostname and parts.port != 0):
-            return str(url)
+            return url
     except ValueError:
         pass
     raise ImproperlyConfigured(f"{name} must be like {example}, and start with {':// or '.join(schemes)}://.")
@@ -31,7 +31,7 @@ if EMAIL_URL:
     EMAIL_HOST_USER, EMAIL_HOST_PASSWORD = _server["EMAIL_HOST_USER"] or "", _server["EMAIL_HOST_PASSWORD"] or ""
     EMAIL_USE_TLS, EMAIL_USE_SSL = bool(_server.get("EMAIL_USE_TLS")), bool(_server.get("EMAIL_USE_SSL"))
     _usual_sender = EMAIL_HOST_USER if "@" in EMAIL_HOST_USER else f"tokenloft@{EMAIL_HOST}"
-    DEFAULT_FROM_EMAIL = env.ENVIRON.get("TOKENLOFT_EMAIL_FROM", "").strip() or _usual_sender
+    DEFAULT_FROM_EMAIL = environment.text("TOKENLOFT_EMAIL_FROM", _usual_sender)
 
 # `tenants` holds the limits, but only `usage`, which is above it, knows how much of them is used.
 BUDGET_STANDING_MODULE = "tokenloft_apps.usage.standing"

@@ -1,5 +1,6 @@
 """Django itself, and what it stands on: the database, Redis, storage, the proxy and the log."""
 
+import logging
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -8,7 +9,7 @@ import environ
 from django.core.exceptions import ImproperlyConfigured
 
 from tokenloft.backends import SQLITE, database_settings, redis_url, storage_settings
-from tokenloft.environment import number
+from tokenloft.environment import number, switch, text
 from tokenloft.home import prepare_home, stored_secret_key
 from tokenloft_apps import __version__
 from tokenloft_apps.dashboard.appearance import UNFOLD  # noqa: F401
@@ -163,9 +164,11 @@ CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
 CELERY_WORKER_CANCEL_LONG_RUNNING_TASKS_ON_CONNECTION_LOSS = True  # no task is acknowledged late
 CELERY_TASK_IGNORE_RESULT = True
 
-METRICS_TOKEN = env.ENVIRON.get("TOKENLOFT_METRICS_TOKEN", "").strip()
-if (_log_format := env.str("TOKENLOFT_LOG_FORMAT", "") or "text") not in ("text", "json"):
+METRICS_TOKEN = text("TOKENLOFT_METRICS_TOKEN")
+if (_log_format := text("TOKENLOFT_LOG_FORMAT", "text")) not in ("text", "json"):
     raise ImproperlyConfigured("TOKENLOFT_LOG_FORMAT must be text or json.")
+if (_log_level := text("TOKENLOFT_LOG_LEVEL", "INFO").upper()) not in logging.getLevelNamesMapping():
+    raise ImproperlyConfigured("TOKENLOFT_LOG_LEVEL must be DEBUG, INFO, WARNING, ERROR or CRITICAL.")
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
@@ -180,9 +183,9 @@ LOGGING = {
         "django.request": {"level": "ERROR"},  # it would log every refusal, which only concerns the caller
         "psycopg.pool": {"level": "ERROR"},  # these two would report each attempt of an outage
         "channels_redis": {"level": "CRITICAL"},
-        "tokenloft.access": {"level": "INFO" if env.bool("TOKENLOFT_ACCESS_LOG", _log_format == "json") else "ERROR"},
+        "tokenloft.access": {"level": "INFO" if switch("TOKENLOFT_ACCESS_LOG", _log_format == "json") else "ERROR"},
         **{
-            name: {"level": env.str("TOKENLOFT_LOG_LEVEL", "INFO").upper()}
+            name: {"level": _log_level}
             for name in ("tokenloft", "tokenloft_apps", "tokenloft_engine", "tokenloft_kernels")
         },
     },

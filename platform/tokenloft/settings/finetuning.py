@@ -1,14 +1,11 @@
 """Where fine-tuning jobs are trained, and their limits."""
 
-import environ
 from django.core.exceptions import ImproperlyConfigured
 
-from tokenloft.environment import number
+from tokenloft.environment import number, switch, text
 
-_env = environ.Env()
-
-TRAIN_WITHOUT_WORKER = _env.bool("TOKENLOFT_TRAIN_WITHOUT_WORKER", True)
-TRAINING_DEVICE = _env.str("TOKENLOFT_TRAINING_DEVICE", "") or "auto"
+TRAIN_WITHOUT_WORKER = switch("TOKENLOFT_TRAIN_WITHOUT_WORKER", True)
+TRAINING_DEVICE = text("TOKENLOFT_TRAINING_DEVICE", "auto")
 if TRAINING_DEVICE not in ("auto", "cpu", "cuda"):
     raise ImproperlyConfigured("TOKENLOFT_TRAINING_DEVICE must be auto, cpu or cuda.")
 TRAINING_NICENESS = number("TOKENLOFT_TRAINING_NICENESS", 19)  # of a job that the server itself starts

@@ -1,10 +1,6 @@
 """How large a request may be, how much is kept, and for how long."""
 
-import environ
-
-from tokenloft.environment import number
-
-env = environ.Env()
+from tokenloft.environment import number, switch
 
 MAX_BODY_BYTES = 256 * 2**10
 MAX_INFERENCE_BYTES = number("TOKENLOFT_MAX_INFERENCE_BYTES", 16 * 2**20)
@@ -20,7 +16,7 @@ MAX_IMAGE_BYTES = number("TOKENLOFT_MAX_IMAGE_BYTES", 20 * 2**20)  # of one file
 MAX_IMAGE_PIXELS = number("TOKENLOFT_MAX_IMAGE_PIXELS", 200_000_000)  # of one request's images together
 IMAGE_FETCH_SECONDS = number("TOKENLOFT_IMAGE_FETCH_SECONDS", 20.0, least=0.01)  # for all of one request's
 
-STORE_RESPONSES = env.bool("TOKENLOFT_STORE_RESPONSES", True)
+STORE_RESPONSES = switch("TOKENLOFT_STORE_RESPONSES", True)
 RESPONSE_RETENTION_DAYS = number("TOKENLOFT_RESPONSE_RETENTION_DAYS", 30)
 MAX_RESPONSE_BYTES_PER_PROJECT = number("TOKENLOFT_MAX_RESPONSE_BYTES_PER_PROJECT", 10 * 2**30)
 LEDGER_RETENTION_DAYS = number("TOKENLOFT_LEDGER_RETENTION_DAYS", 400)  # 0 keeps every row

@@ -13,7 +13,7 @@ from tests.engine.conftest import load
 from tests.peft_loop import chat
 from tokenloft_apps.finetuning import supervisor
 from tokenloft_apps.finetuning.trainer.protocol import Channel, Checked
-from tokenloft_apps.finetuning.trainer.run import Run
+from tokenloft_apps.finetuning.trainer.run import TrainingRun
 from tokenloft_apps.finetuning.trainers import Trainer
 from tokenloft_apps.registry import engines
 from tokenloft_apps.registry.models import ServedModel
@@ -104,7 +104,7 @@ def trainer(monkeypatch):
                 orders.put(order)
 
         with theirs, suppress(OSError, EOFError):
-            Run(channel.receive(), report, orders).perform()
+            TrainingRun(channel.receive(), report, orders).perform()
             while channel.receive():  # until the supervisor is done
                 pass
 

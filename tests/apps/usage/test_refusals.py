@@ -22,8 +22,7 @@ NO_MODEL = ApiError(404, "There is no model 'a secret'.", code="model_not_found"
 
 @pytest.fixture(autouse=True)
 def nothing_gathered():
-    refusals._details.clear()
-    refusals._counts.clear()
+    refusals.take_gathered()
 
 
 def test_a_request_is_found_by_either_id_and_only_by_those_who_may_see_it(manage, issue, project, actor, clock):

@@ -156,8 +156,8 @@ class SpendAlertAdmin(AdminBase):
             spend_alerts.update_spend_alert(actor_of(request), SpendAlert.objects.get(id=obj.id), **changes_in(form))
         else:
             obj.id = spend_alerts.create_spend_alert(actor_of(request), **form.cleaned_data).id
-        if obj.recipients and not settings.EMAIL_URL:
-            messages.warning(request, "No e-mail will be sent, because TOKENLOFT_EMAIL_URL is not set.")
+        if warning := spend_alerts.mail_warning(obj):
+            messages.warning(request, warning)
 
     @admin.display(description="Spend in a month", ordering="threshold_cents")
     def amount(self, alert: SpendAlert) -> str:

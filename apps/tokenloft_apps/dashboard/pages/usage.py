@@ -23,6 +23,7 @@ from tokenloft_apps.usage import export, lookup, refusals
 from tokenloft_apps.usage.ledger import Outcome
 from tokenloft_apps.usage.models import IS_CLOSED, Entry, Refusal, RefusalRollup, Rollup
 from tokenloft_apps.usage.periods import DAY
+from tokenloft_engine.request import CAPPED
 
 _SHARED_FILTERS = ("project_id", "key_id", "model", "user", "from", "to")  # which a change of tab keeps
 
@@ -59,9 +60,7 @@ class OutcomeFilter(ColumnFilter):
         return [*((outcome, outcome) for outcome in get_args(Outcome)), ("cut", explanation.CUT)]
 
     def matching(self, queryset: QuerySet[Any], value: str) -> QuerySet[Any]:
-        return queryset.filter(
-            Q(outcome="completed", code=explanation.CUT_CODE) if value == "cut" else Q(outcome=value)
-        )
+        return queryset.filter(Q(outcome="completed", code=CAPPED) if value == "cut" else Q(outcome=value))
 
 
 class CauseFilter(ColumnFilter):

@@ -27,11 +27,11 @@ def main(descriptor: str) -> None:
     import torch
 
     django.setup()
-    from tokenloft_apps.finetuning.trainer.run import Run
+    from tokenloft_apps.finetuning.trainer.run import TrainingRun
     from tokenloft_kernels.cpu.cores import usable_cores
 
     torch.set_num_threads(usable_cores())
-    Run(assignment, channel.send, orders).perform()
+    TrainingRun(assignment, channel.send, orders).perform()
     listener.join()  # the supervisor still needs the folder, and ends this process when it is done with it
 
 

@@ -25,7 +25,7 @@ from tokenloft_engine.checkpoints.hub import fetch_model
 FREE_VALIDATION_TOKENS = 100_000
 
 
-class Run:
+class TrainingRun:
     def __init__(
         self, assignment: Assignment, report: Callable[[Report], None], orders: "SimpleQueue[protocol.Message]"
     ) -> None:

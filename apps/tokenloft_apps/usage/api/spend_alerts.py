@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from django.conf import settings
 from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -10,15 +9,13 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from tokenloft_apps.errors import ApiError
-from tokenloft_apps.paging import PageQuery, list_of, list_response
+from tokenloft_apps.paging import PageQuery, list_of, list_response, unknown_cursor
 from tokenloft_apps.schemas import Deleted, OneOf, Schema
 from tokenloft_apps.tenants.api.limits import SpendLimitChange
 from tokenloft_apps.tenants.api.projects import find_project
 from tokenloft_apps.tenants.permissions import request_actor
 from tokenloft_apps.usage import spend_alerts
 from tokenloft_apps.usage.models import SpendAlert
-
-_NO_MAIL = "No e-mail will be sent, because TOKENLOFT_EMAIL_URL is not set."
 
 
 class NotificationChannel(Schema):
@@ -54,7 +51,7 @@ class SpendAlertObject(SpendLimitChange):
                 "id": instance.id,
                 "threshold_amount": instance.threshold_cents,
                 "notification_channel": channel,
-                "warning": _NO_MAIL if instance.recipients and not settings.EMAIL_URL else None,
+                "warning": spend_alerts.mail_warning(instance),
             }
         )
 
@@ -78,7 +75,7 @@ class SpendAlertsView(APIView):
         places = {alert.id: place for place, alert in enumerate(alerts)}
         for name in ("after", "before"):
             if name in query and query[name] not in places:
-                raise ApiError(400, f"Invalid '{name}': nothing in this list has the id {query[name]!r}.", param=name)
+                raise unknown_cursor(query[name], name)
         alerts = alerts[places.get(query.get("after", ""), -1) + 1 : places.get(query.get("before", ""))]
         backwards, limit = "before" in query and "after" not in query, query["limit"]
         return list_response(SpendAlertObject, alerts[-limit:] if backwards else alerts[:limit], len(alerts) > limit)

@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 TIMEOUT_SECONDS = 0.25
 
 
-class SharedState:
+class RedisHealth:
     def __init__(self, url: str) -> None:
         # The one retry replaces a connection that was closed while it was idle.
         self._client = Redis.from_url(
@@ -34,9 +34,9 @@ class SharedState:
             self.is_up = True
 
 
-def shared_state() -> SharedState | None:
+def redis_health() -> RedisHealth | None:
     """None with no REDIS_URL."""
     return _connect(settings.REDIS_URL) if settings.REDIS_URL else None
 
 
-_connect = cache(SharedState)
+_connect = cache(RedisHealth)
