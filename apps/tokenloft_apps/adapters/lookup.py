@@ -17,9 +17,9 @@ from tokenloft_apps import database
 from tokenloft_apps.adapters import templates
 from tokenloft_apps.adapters.contents import Contents, StoredContents
 from tokenloft_apps.adapters.models import MAX_NAME_LENGTH, Adapter
+from tokenloft_apps.read_cache import ReadCache
 from tokenloft_apps.registry.catalog import KnownModel
 from tokenloft_apps.registry.runtime import LoadedModel, get_runtime
-from tokenloft_apps.shared_reads import SharedReads
 from tokenloft_engine import Adapter as EngineAdapter
 from tokenloft_engine import AdapterError
 from tokenloft_engine.adapters.files import content_digest
@@ -113,24 +113,21 @@ class ResolvedAdapter:
 
 
 flag_adapters: dict[str, ResolvedAdapter] = {}  # never stored, so they last only for the run that has the flag
-_cache: dict[tuple[str | None, str], tuple[float, ResolvedAdapter | None]] = {}
-_reads = SharedReads()
+_cache = ReadCache[tuple[str | None, str], tuple[float, ResolvedAdapter | None]]()
 
 
 def forget() -> None:
-    # The dict is replaced and not cleared, so that a lookup which began before the change writes into the old one.
-    global _cache, _reads
-    _cache, _reads = {}, SharedReads()
+    _cache.forget()
 
 
 async def find(project_id: str | None, name: str, *, cache_miss: bool = False) -> ResolvedAdapter | None:
     """Ask for `cache_miss` only with the name of a model. Callers can make up any number of other names."""
-    cache, asked_at = _cache, time.monotonic()
+    cache, asked_at = _cache.entries, time.monotonic()
     fresh_until, adapter = cache.get((project_id, name), (0.0, None))
     if asked_at < fresh_until:
         return adapter
     try:
-        adapter = await _reads.read(FRESH_SECONDS, find_now, project_id, name)
+        adapter = await _cache.read(FRESH_SECONDS, find_now, project_id, name)
     except Error as error:
         raise database.unavailable() from error
     if adapter or cache_miss:

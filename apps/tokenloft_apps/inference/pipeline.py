@@ -42,7 +42,7 @@ async def run(caller: Caller, request_id: str, call: Call, ticket: Ticket | None
         held.enter_context(target.base.in_use())
         if target.adapter:
             held.enter_context(residency.in_use(target.adapter))
-        with refusals(call.prompt_field):
+        with as_api_errors(call.prompt_field):
             prepare = partial(_prepare, caller, request_id, call, target)
             if call.is_quick:
                 requests, rooms = prepare()
@@ -88,7 +88,7 @@ async def wait_until_settled(seconds: float) -> None:
 
 
 @contextmanager
-def refusals(prompt_field: str = "prompt") -> Iterator[None]:
+def as_api_errors(prompt_field: str = "prompt") -> Iterator[None]:
     """Turns the engine's refusals into the API's."""
     try:
         yield

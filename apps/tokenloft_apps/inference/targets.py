@@ -73,8 +73,8 @@ async def resolve(caller: Caller, name: str | None) -> Target:
 async def meaning_of(caller: Caller, name: str | None) -> Meaning:
     """Loads nothing. With no name, the default model. Another project's adapter looks like one that does not exist.
 
-    An adapter keeps its name when the operator later gives that name to a model, which would otherwise answer its
-    requests without a word.
+    An adapter keeps its name when the operator later gives that name to a model, which would otherwise silently
+    answer its requests.
     """
     runtime = get_runtime()
     if name is None:

@@ -1,4 +1,4 @@
-"""POST /v1/messages: a chat request in Anthropic's words."""
+"""POST /v1/messages: translated into a chat request."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -37,7 +37,7 @@ class MessageCall(TranslatedCall):
             raise invalid("max_tokens", "it is required.")
         context = self.target.base.engine.max_model_len - self.target.virtual_tokens
         try:
-            with self.in_own_words():
+            with self.naming_own_fields():
                 self.chat = self.chat_for(translation.for_chat(self.body))
                 [request] = self.chat.prepare()
         except ContextLengthError:
@@ -51,7 +51,7 @@ class MessageCall(TranslatedCall):
         return [replace(request, params=replace(request.params, max_tokens=min(ceiling, self._room)))]
 
     def token_count(self) -> Json:
-        with self.in_own_words():
+        with self.naming_own_fields():
             return {"input_tokens": self.chat_for(translation.for_chat(self.body)).count_tokens()}
 
     def reply(self, outputs: Sequence[Delta], usage: Usage) -> Json:

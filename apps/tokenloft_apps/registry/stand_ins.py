@@ -1,4 +1,4 @@
-"""The operator's word that a model stands in for other weights, as a quantized copy does for its original.
+"""The operator's declaration that a model stands in for other weights, as a quantized copy does for its original.
 
 An adapter is tied to the fingerprint of the weights that it was accepted for, and quantizing changes that fingerprint.
 No check can tell a copy from another fine-tune of the same architecture, so the operator declares it. What can be

@@ -1,4 +1,4 @@
-"""POST /v1/responses: a chat request in other words."""
+"""POST /v1/responses: translated into a chat request."""
 
 import time
 from bisect import bisect_left
@@ -74,7 +74,7 @@ class ResponseCall(TranslatedCall):
             raise invalid("input", f"there is no item {min(missing)[:80]!r} to refer to. {_why_missing()}")
 
     def prepare(self) -> list[Request]:
-        with self.in_own_words():
+        with self.naming_own_fields():
             self._gather_items()
             self.chat = self._as_chat(self._items)
             [request] = self.chat.prepare()
@@ -102,7 +102,7 @@ class ResponseCall(TranslatedCall):
         return [request]
 
     def token_count(self) -> Json:
-        with self.in_own_words():
+        with self.naming_own_fields():
             self._gather_items()
             return {"object": "response.input_tokens", "input_tokens": self._as_chat(self._items).count_tokens()}
 

@@ -20,7 +20,7 @@ from django.utils import timezone
 
 from tokenloft_apps import database
 from tokenloft_apps.errors import ApiError
-from tokenloft_apps.shared_reads import SharedReads
+from tokenloft_apps.read_cache import ReadCache
 from tokenloft_apps.tenants.caller import Caller
 from tokenloft_apps.tenants.models import ApiKey, Project
 
@@ -44,8 +44,7 @@ class _Cached(NamedTuple):
     valid_until: float
 
 
-_cache: dict[str, _Cached] = {}
-_reads = SharedReads()
+_cache = ReadCache[str, _Cached]()
 flag_key_ids: dict[str, str] = {}  # by digest. Only in memory, so no other process accepts these keys.
 
 
@@ -55,9 +54,7 @@ def digest_of(value: bytes) -> str:
 
 
 def forget_callers() -> None:
-    # A new dict, not clear(): a lookup that read the old state is about to store it in the old one.
-    global _cache, _reads
-    _cache, _reads = {}, SharedReads()
+    _cache.forget()
 
 
 async def authenticate(headers: Iterable[tuple[bytes, bytes]], scope: str | None) -> Caller:
@@ -72,7 +69,7 @@ async def identify(headers: Iterable[tuple[bytes, bytes]]) -> Caller:
     by_name = dict(headers)
     digest = presented_digest(by_name.get(b"authorization", b""), by_name.get(b"x-api-key", b""))
     try:
-        return _fresh(digest) or await _reads.read(FRESH_SECONDS, look_up, digest)
+        return _fresh(digest) or await _cache.read(FRESH_SECONDS, look_up, digest)
     except Error as error:
         logger.error("Cannot check a key, because the database failed: %s", error)
         raise database.unavailable() from error
@@ -89,7 +86,7 @@ def presented_digest(authorization: bytes, x_api_key: bytes) -> str:
 def look_up(digest: str) -> Caller:
     if caller := _fresh(digest):
         return caller
-    callers, asked_at, now, rows = _cache, time.monotonic(), timezone.now(), None
+    callers, asked_at, now, rows = _cache.entries, time.monotonic(), timezone.now(), None
     if (earlier := callers.get(digest)) and asked_at < earlier.valid_until:
         rows = _rows_of(earlier.caller.key_id)  # before the key is read, so a change in between shows next time
         if rows and rows == earlier.rows:
@@ -152,7 +149,7 @@ def _rows_query() -> str:
 
 
 def _fresh(digest: str) -> Caller | None:
-    cached = _cache.get(digest)
+    cached = _cache.entries.get(digest)
     return cached.caller if cached and time.monotonic() < cached.fresh_until else None
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from tokenloft_apps.errors import ApiError
 
@@ -55,16 +55,8 @@ class Caller:
             message = "An admin key belongs to no project. This route needs a project's API key."
             raise ApiError(403, message, code="insufficient_permissions")
         if scope is not None and scope not in self.scopes:
-            raise KeyRefusedError(self, 403, f"This key lacks the scope '{scope}'.", code="insufficient_permissions")
+            raise ApiError(403, f"This key lacks the scope '{scope}'.", code="insufficient_permissions")
 
     def require_admin(self) -> None:
         if not self.is_admin:
             raise ApiError(403, "This route needs an admin key.", code="insufficient_permissions")
-
-
-class KeyRefusedError(ApiError):
-    """A refusal of a project's key that is known, but is revoked, has expired or lacks a scope."""
-
-    def __init__(self, caller: Caller, status: int, message: str, **details: Any) -> None:
-        super().__init__(status, message, **details)
-        self.caller = caller

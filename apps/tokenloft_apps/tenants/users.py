@@ -69,7 +69,7 @@ def update_user(actor: Actor, user: User, password: str | None = None, **changes
 
 
 def set_operator_by_group(actor: Actor, user: User, is_operator: bool) -> None:
-    """The identity provider's word counts even if it leaves no operator."""
+    """The identity provider's groups decide, even if that leaves no operator."""
     _change(actor, user, {"is_superuser": is_operator})
 
 

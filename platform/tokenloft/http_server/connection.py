@@ -86,7 +86,7 @@ class Channel(HTTPChannel):
             super().rawDataReceived(data)
 
     def lineLengthExceeded(self, line: bytes) -> None:
-        self._respondToBadRequestAndDisconnect()  # Twisted would hang up without a word
+        self._respondToBadRequestAndDisconnect()  # Twisted would close the connection with no reply
 
     def _respondToBadRequestAndDisconnect(self) -> None:
         body = json.dumps(ApiError(400, "The request is not valid HTTP, or its URL or headers are too long.").body())

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 BACKLOG = 2048
 STALL_SECONDS = 60.0
-LAST_WORDS_SECONDS = 3.0
+CLEANUP_SECONDS = 3.0
 # At Python's 700, the objects of every open request are walked again and again while it runs.
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
@@ -108,7 +108,7 @@ class _Lifecycle:
         await signalled
         starting.cancel()
         await self._drain()
-        await _wait_for_all([starting], LAST_WORDS_SECONDS)
+        await _wait_for_all([starting], CLEANUP_SECONDS)
         await self._stop()
 
     async def _drain(self) -> None:
@@ -127,15 +127,15 @@ class _Lifecycle:
         try:
             await self.shutdown()
         finally:
-            await _wait_for_all(self.server.open_requests, LAST_WORDS_SECONDS)
+            await _wait_for_all(self.server.open_requests, CLEANUP_SECONDS)
             for task in self.server.open_requests:
                 task.cancel()
-            await _wait_for_all(self.server.open_requests, LAST_WORDS_SECONDS)
+            await _wait_for_all(self.server.open_requests, CLEANUP_SECONDS)
             await self._flush_and_close()
 
     async def _flush_and_close(self) -> None:
         for channel in list(self.factory.channels):
             channel.loseConnection()
-        deadline = asyncio.get_running_loop().time() + LAST_WORDS_SECONDS
+        deadline = asyncio.get_running_loop().time() + CLEANUP_SECONDS
         while self.factory.channels and asyncio.get_running_loop().time() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.01)

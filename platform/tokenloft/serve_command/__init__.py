@@ -1,1 +1,1 @@
-"""What `tokenloft serve` does around the HTTP server: its flags, its start and stop, and its first words."""
+"""What `tokenloft serve` does around the HTTP server: its flags, its start and stop, and its first output."""

@@ -94,7 +94,7 @@ class Call(ABC):
         """A request for each prompt, to which the pipeline adds its id and owner. It may run on any thread."""
 
     def prepared(self, requests: Sequence[Request]) -> None:  # noqa: B027
-        """The pipeline's last word before admission: what `prepare` returned, as the engine will get it."""
+        """Called just before admission, with the requests from `prepare` as the engine will get them."""
 
     @abstractmethod
     def reply(self, outputs: Sequence[Delta], usage: Usage) -> Json:

@@ -44,7 +44,7 @@ class EmbeddingBody(PromptBody, kw_only=True):
         if self.embd_normalize not in (None, -1, 2):
             raise invalid("embd_normalize", "only 2 (unit length) and -1 (as it is) are supported.")
         by_norm = None if self.embd_normalize is None else self.embd_normalize == 2
-        return next((wish for wish in (self.use_activation, self.normalize, by_norm) if wish is not None), None)
+        return next((asked for asked in (self.use_activation, self.normalize, by_norm) if asked is not None), None)
 
 
 class EmbeddingCall(Call):

@@ -31,7 +31,7 @@ class RerankBody(PromptBody, kw_only=True):
     max_tokens_per_doc: Annotated[int, Meta(ge=1)] | None = None
     use_activation: bool = True
 
-    # Other servers act on these, so ignoring them would give a wrong answer without a word.
+    # Other servers act on these, so ignoring them would silently give a wrong answer.
     rank_fields: Any = None
     max_chunks_per_doc: Any = None
     instruction: Any = None

@@ -31,7 +31,7 @@ class TokenizeBody(msgspec.Struct, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
 
-    # Other servers act on these, so ignoring them would give a wrong answer without a word.
+    # Other servers act on these, so ignoring them would silently give a wrong answer.
     truncate_prompt_tokens: Any = None
     add_special: Any = None
     with_pieces: Any = None

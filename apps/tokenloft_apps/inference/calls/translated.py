@@ -1,4 +1,4 @@
-"""The base of the APIs that are chat in other words: Responses and Messages."""
+"""The base of the APIs that are translated into chat requests: Responses and Messages."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -38,7 +38,7 @@ class TranslatedCall(StreamingCall):
         return chat
 
     @contextmanager
-    def in_own_words(self) -> Iterator[None]:
+    def naming_own_fields(self) -> Iterator[None]:
         """A refusal by the chat call names the field that the client sent."""
         try:
             yield

@@ -27,7 +27,7 @@ class _UnbilledConsumer(QueuedConsumer):
             return msgspec.json.encode(answer(target))
 
         target = await targets.resolve(caller, model)
-        with target.base.in_use(), pipeline.refusals(prompt_field):
+        with target.base.in_use(), pipeline.as_api_errors(prompt_field):
             async with metering.unbilled(caller) as headers:
                 body = await images.run_off_the_loop(self.ticket, encode, prompt_field)
         self.ticket.grow(len(body))

@@ -1,14 +1,16 @@
-"""For a cache in front of the database: the requests of a burst that all miss it wait for one read."""
+"""A cache in front of the database. The requests of a burst that all miss it wait for one read."""
 
 import asyncio
 import time
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar, TypeVarTuple
+from typing import Any, Generic, NamedTuple, TypeVar, TypeVarTuple
 
 from tokenloft_apps import database
 
 Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 
 
 class _Read(NamedTuple):
@@ -16,23 +18,29 @@ class _Read(NamedTuple):
     started_at: float
 
 
-class SharedReads:
-    """Replace it with a new one when the cache is emptied, since a read under way may have seen the old state."""
+class ReadCache(Generic[Key, Value]):
+    """Take `entries` before a read and store the result in that dictionary, so that `forget` also discards it."""
 
     def __init__(self) -> None:
+        self.entries: dict[Key, Value] = {}
         self._under_way: dict[Hashable, _Read] = {}
+
+    def forget(self) -> None:
+        """Any thread may call it. A read under way may have seen the old state, so no later caller joins it."""
+        self.entries, self._under_way = {}, {}
 
     async def read(self, fresh_seconds: float, function: Callable[[*Args], Result], *args: *Args) -> Result:
         """`database.read`, or the result of the same call if it began less than `fresh_seconds` ago."""
         key, now, loop = (function, args), time.monotonic(), asyncio.get_running_loop()
-        read = self._under_way.get(key)
+        under_way = self._under_way
+        read = under_way.get(key)
         if read is None or now - read.started_at >= fresh_seconds or read.task.get_loop() is not loop:
-            read = self._under_way[key] = _Read(loop.create_task(database.read(function, *args)), now)
-            read.task.add_done_callback(lambda task: self._forget(key, task))
+            read = under_way[key] = _Read(loop.create_task(database.read(function, *args)), now)
+            read.task.add_done_callback(lambda task: self._finished(key, task))
         result: Result = await asyncio.shield(read.task)
         return result
 
-    def _forget(self, key: Hashable, task: asyncio.Task[Any]) -> None:
+    def _finished(self, key: Hashable, task: asyncio.Task[Any]) -> None:
         if (read := self._under_way.get(key)) and read.task is task:
             self._under_way.pop(key, None)
         if not task.cancelled():
