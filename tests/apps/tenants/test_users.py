@@ -120,6 +120,7 @@ def test_a_limit_in_the_wrong_place_is_refused_and_makes_nothing(manage, project
             "spend_limit_cents",
             "limts",
             "max_budget",
+            "budgets",
             "allowed_models",
         ):
             error = manage("POST", path, {"name": "x", name: 5}).json()["error"]

@@ -41,6 +41,8 @@ class GuardsLimits(Schema):
 
     def to_internal_value(self, data: Any) -> Any:
         for name, value in data.items() if isinstance(data, Mapping) else ():
+            if name == "budgets" and "object" in data:  # a read-only field of an object that was read and sent back
+                continue
             if value is not None and name not in self.fields and (advice := self._advice_on(name)):
                 raise serializers.ValidationError({name[:80]: [f"It would have no effect here. {advice}"]})
         return super().to_internal_value(data)
