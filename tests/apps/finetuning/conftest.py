@@ -39,7 +39,7 @@ EXAMPLES = [
 
 @cache
 def facts_of(folder):
-    return engines._facts(str(folder), folder, EngineConfig(), load(folder, attention_backend="reference"))
+    return engines._facts(str(folder), EngineConfig(), load(folder, attention_backend="reference"))
 
 
 def upload(client, examples=EXAMPLES):
