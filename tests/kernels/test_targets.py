@@ -27,6 +27,25 @@ def kernel(p):
 kernel.compile((intrinsics.PointerType("float32"),))
 print(*kernel.inspect_asm().values())
 """
+# Numba compiles only for this machine's architecture, so for Arm the same operations are put into a module directly.
+ARM_PRODUCTS = """
+from llvmlite import binding, ir
+from tokenloft_kernels.cpu import intrinsics
+
+intrinsics.FEATURES, intrinsics.emits = "+neon,+dotprod,+bf16", lambda result: lambda emit: emit
+from tokenloft_kernels.cpu import bits
+
+module, floats = ir.Module(), intrinsics.FLOATS
+for emit in bits.add_pair_products, bits.add_quad_products, bits.look_up_bytes:
+    function = ir.Function(module, ir.FunctionType(floats, [floats] * 3), emit.__name__)
+    builder = ir.IRBuilder(function.append_basic_block())
+    builder.ret(emit(intrinsics.Call(None, builder, [intrinsics.VECTOR] * 3, function.args)))
+binding.initialize_all_targets()
+binding.initialize_all_asmprinters()
+machine = binding.Target.from_triple("aarch64-linux-gnu").create_target_machine("neoverse-v1")
+(parsed := binding.parse_assembly(str(module))).verify()
+print(machine.emit_assembly(parsed))
+"""
 
 
 def python_for(processor, features, *arguments):
@@ -56,3 +75,8 @@ def test_the_kernels_pass_their_tests_at_the_other_vector_width():
 def test_products_use_the_processors_own_instructions(processor, features, instructions):
     code = python_for(processor, features, "-c", PRODUCTS)
     assert [each for each in instructions if each not in code] == []
+
+
+def test_products_use_arms_own_instructions():
+    code = python_for("haswell", AVX2, "-c", ARM_PRODUCTS)
+    assert [code.count(f"\t{each}\t") for each in ("bfdot", "sdot", "tbl")] == [2, 2, 2]  # a vector is two registers
