@@ -136,7 +136,9 @@ def assert_equal(source, model):
 def test_a_file_alone_is_a_model(tmp_path, model_type):
     model = write(tmp_path, model_type)
     (tmp_path / "modules.json").write_text("what lies beside it is not read")
-    tokenizer, text = assert_equal(tmp_path / "model.gguf", model).tokenizer, "<|im_start|>the café<think><|im_end|>"
+    engine = assert_equal(tmp_path / "model.gguf", model)
+    assert engine.adapters.shapes == load(tmp_path / "floats", attention_backend="reference").adapters.shapes
+    tokenizer, text = engine.tokenizer, "<|im_start|>the café<think><|im_end|>"
     assert tokenizer.encode(text) == tiny.byte_tokenizer().encode(text)
     assert tokenizer.eos_ids == {1, 2}  # the one that it names, and the one that ends a turn
     assert tokenizer.pretrained.chat_template == tiny.CHATML

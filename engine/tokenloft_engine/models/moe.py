@@ -30,7 +30,9 @@ class MixtralForCausalLM(MistralForCausalLM):
     @classmethod
     def describe(cls, config: Any, max_length: int) -> Shape:
         gate, down, up = (f"block_sparse_moe.experts.{{}}.w{number}" for number in (1, 2, 3))
-        layouts = ExpertNames(router="block_sparse_moe.gate", up=(gate, up), down=down), _STACKED
+        published = ExpertNames(router="block_sparse_moe.gate", up=(gate, up), down=down)
+        # A GGUF file fits the second, so its router has the published name, which adapters know it by.
+        layouts = published, replace(_STACKED, router=published.router), _STACKED
         return _with_experts(super().describe(config, max_length), ExpertShape(**_sizes(config), layouts=layouts))
 
 
