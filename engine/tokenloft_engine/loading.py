@@ -62,7 +62,7 @@ def load_model(
     settings, choice = _fetch(source, config)
     if settings.is_quantized and config.quantization:
         raise ModelError(f"{source} is already quantized, so leave out the quantization {config.quantization}.")
-    require_room(settings, config, backends[0], memory)
+    require_room(settings.weight_bytes, settings.raw, config, backends[0], memory, settings.is_quantized)
     generates = choice.generates if isinstance(choice, Native) else choice.task == "generate"
     if config.tensor_parallel_size == 1 or not generates:  # an embedder or a reranker is small, and is not split
         return _load(choice, settings, config, backends, progress, Shard())

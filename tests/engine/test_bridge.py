@@ -12,6 +12,7 @@ from tests.engine.conftest import greedy_request, load, scores, scoring_request
 from tokenloft_engine import ModelError, Request
 from tokenloft_engine.models.bridge import attention
 from tokenloft_engine.models.bridge.decoder import BridgedDecoder
+from tokenloft_engine.request import merge
 
 VARIANTS = {
     "gemma2": "soft caps and windows",
@@ -63,10 +64,17 @@ def test_adapters_mix_in_a_bridged_step(saved, tmp_path, model_type):
 
 
 @pytest.mark.parametrize("model_type", HYBRIDS)
-def test_a_hybrid_survives_preemption_and_speculation(saved, model_type):
-    engine, expected = load(saved(model_type), kv_cache_tokens=160), tiny.reference(saved(model_type))
-    prompts = [tiny.prompt(6, seed) * 5 for seed in range(4)]  # repetitions, from which drafts are made
-    outputs = engine.generate(greedy_request(n, prompt, 40, {"logprobs": 0}) for n, prompt in enumerate(prompts))
+def test_a_hybrid_survives_preemption_and_text_that_invites_drafts(saved, model_type):
+    engine, expected = load(saved(model_type), kv_cache_tokens=128), tiny.reference(saved(model_type))
+    prompts = [tiny.prompt(5, count) * count for count in (1, 3, 4, 6)]  # repetitions, from which drafts are made
+    requests = [greedy_request(n, each, 40, {"logprobs": 0}, background=n < 2) for n, each in enumerate(prompts)]
+    deltas = []
+    for request in requests:  # the later ones take the pages of those in the background
+        engine.add(request)
+        deltas += [delta for _ in range(15) for delta in engine.step()]
+    while engine.busy:
+        deltas += engine.step()
+    outputs = [merge(delta for delta in deltas if delta.request_id == request.id) for request in requests]
     assert engine.stats().preemptions
     for prompt, output in zip(prompts, outputs, strict=True):
         best = tiny.logprobs_of(expected, prompt + output.token_ids)[len(prompt) - 1 : -1].amax(1)

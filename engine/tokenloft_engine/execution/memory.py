@@ -7,7 +7,6 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from tokenloft_engine.checkpoints.settings import ModelSettings
 from tokenloft_engine.config import EngineConfig
 from tokenloft_engine.execution.gpu_memory import GpuMemory
 from tokenloft_engine.execution.host_memory import HostMemory
@@ -54,18 +53,26 @@ def reclaim() -> None:
 
 
 def require_room(
-    settings: ModelSettings, config: EngineConfig, backend: Backend, memory: DeviceMemory | None = None
+    bytes_on_disk: int,
+    settings: dict[str, Any],
+    config: EngineConfig,
+    backend: Backend,
+    memory: DeviceMemory | None = None,
+    is_quantized: bool = False,
 ) -> None:
-    """Refuses weights that cannot fit, before the system would end the process for trying."""
-    stored = 2 if (settings.raw.get("dtype") or settings.raw.get("torch_dtype")) in _HALF_WIDTH else 4
+    """Refuses weights that cannot fit, before the system would end the process for trying.
+
+    `settings` is config.json, which says how wide the stored weights are.
+    """
+    stored = 2 if (settings.get("dtype") or settings.get("torch_dtype")) in _HALF_WIDTH else 4
     held: float = backend.dtype.itemsize
-    if settings.is_quantized:
+    if is_quantized:
         held = stored
     elif config.quantization:
         held = _QUANTIZED_BYTES[config.quantization]
     elif backend.name == "cpu":  # its kernels widen each weight as they read it
         held = 2 if config.dtype in _HALF_WIDTH else stored
-    needed = settings.weight_bytes * held / stored * _MARGIN
+    needed = bytes_on_disk * held / stored * _MARGIN
     if backend.device.type != "cpu":  # where each rank has a memory of its own
         needed /= config.tensor_parallel_size
     (memory or memory_of(backend.device.type)).make_room(int(needed), config)

@@ -53,8 +53,8 @@ class Transformer(Layer):
         self.tokens = TokenEmbedding(
             backend, f"{names.root}.{names.tokens}", backend.pack_vocabulary(tokens), shape.embedding_scale
         )
-        self.generates = generates and names.head is not None
-        has_head = generates and checkpoint.shard.rank == 0  # only that rank computes logits
+        self._head_is_elsewhere = generates and checkpoint.shard.rank > 0  # only rank 0 computes logits
+        has_head = generates and not self._head_is_elsewhere
         self.head = self._load_head(checkpoint, names.head, tokens) if has_head and names.head else None
         del tokens
 
@@ -71,6 +71,10 @@ class Transformer(Layer):
         )
         self.final_norm = norm(names.final_norm if shape.final_norm else None)
         self.project_out = projection(names.project_out, hidden, width)
+
+    @property
+    def generates(self) -> bool:
+        return self.head is not None or self._head_is_elsewhere
 
     @property
     def causal(self) -> bool:
