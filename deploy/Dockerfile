@@ -26,7 +26,8 @@ CMD ["serve"]
 
 # The default build of torch carries the CUDA libraries and Triton, which compiles its launchers with gcc.
 FROM runtime AS cuda
-ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# With the device named, a GPU that torch cannot use is an error, and the server does not fall back to the CPU.
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility TOKENLOFT_DEVICE=cuda
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from tokenloft_engine.errors import ModelError
 
 MODEL_IMPLS = ("auto", "native", "transformers")
+DEFAULT_SEQUENCES = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,8 +16,8 @@ class EngineConfig:
     dtype: str = "auto"
     attention_backend: str = "auto"
     max_model_len: int | None = None  # a cap: a model with a shorter context keeps its own
-    max_num_seqs: int = 128
-    max_num_batched_tokens: int | None = None  # a step's budget: by default 256 on a CPU and 2048 on a GPU
+    max_num_seqs: int | None = None  # by default DEFAULT_SEQUENCES, or more on a large GPU
+    max_num_batched_tokens: int | None = None  # a step's budget: by default 256 on a CPU, and 2048 or more on a GPU
     kv_cache_tokens: int | None = None
     kv_memory_fraction: float = 0.3  # on a CPU: of the memory that is free, when kv_cache_tokens is not given
     state_cache_bytes: int = 2 << 30  # for recurrent layers' states; it bounds the sequences that run at once

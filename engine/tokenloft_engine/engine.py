@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -77,6 +78,7 @@ class Engine:
         self._runner = runner = LeadingRunner(ranks, *parts) if ranks else ModelRunner(*parts)
         self._executor = executor = Executor(runner, self.pooling)
         self._memory.admit(runner, lambda: executor.run(heaviest_step(runner, self.tokenizer)), config)
+        self.adapters.make_room = partial(self._memory.admit_adapter, runner, slots=config.max_loras)
         self.max_model_len = min(self.model.max_length, runner.longest_sequence)
         if self.max_model_len < self.model.max_length:
             logger.warning("The KV cache holds %d tokens, so the context is cut to that.", self.max_model_len)

@@ -32,6 +32,7 @@ from tokenloft_kernels import AttentionSpec, Backend, BackendError, choose_devic
 from tokenloft_kernels.selfcheck import first_that_passes
 
 logger = logging.getLogger(__name__)
+_OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3", "gemma4")  # how their model types begin
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ def load_model(
     settings, choice = _fetch(source, config)
     if settings.is_quantized and config.quantization:
         raise ModelError(f"{source} is already quantized, so leave out the quantization {config.quantization}.")
+    if backends[0].dtype == torch.float16 and settings.config.model_type.startswith(_OVERFLOW_IN_FLOAT16):
+        raise ModelError(f"The activations of {source} overflow in float16, so set the dtype to bfloat16 or float32.")
     require_room(settings.weight_bytes, settings.raw, config, backends[0], memory, settings.is_quantized)
     generates = choice.generates if isinstance(choice, Native) else choice.task == "generate"
     if config.tensor_parallel_size == 1 or not generates:  # an embedder or a reranker is small, and is not split

@@ -38,8 +38,9 @@ class AttentionMetadata:
     Tokens are packed with no padding: sequence s owns rows query_starts[s] to query_starts[s + 1]. Only the first
     `tokens` or `sequences` entries of a tensor mean anything. All are int32.
 
-    The one exception is a step in which each sequence has one token, once `buckets` is set: it is padded to the next
-    of those sizes with sequences that are valid to read, and whose cache slot is -1 so that nothing is written.
+    Graphs need fixed sizes, so a step is padded to the next of `buckets` or `mixed_buckets`, once those are set. A
+    padding row is valid to read, and its cache slot is -1 so that nothing is written. In a decode step it is also a
+    sequence of its own.
     """
 
     def __init__(
@@ -56,16 +57,17 @@ class AttentionMetadata:
         self.tokens = self.sequences = self.shortest_span = self.longest_span = 0
         self.spans: Sequence[Span] = ()
         self.looks_ahead = False  # whether any of `lookahead` is not 0
-        self.buckets: Sequence[int] = ()  # ascending
+        self.buckets: Sequence[int] = ()  # ascending, for steps in which each sequence has one token
+        self.mixed_buckets: Sequence[int] = ()  # the same for all other steps
         self.bucket: int | None = None  # this step's, if it is padded
 
         pools, max_pages = 2 if windowed_layers else 1, -(-max_length // page_size)
-        sizes = [max_tokens] * 4 + [max_sequences + 1] * 3 + [max_tokens] * pools
+        sizes = [max_tokens] * 4 + [max_sequences + 1] * 5 + [max_tokens] * pools
         sizes = [-(-size // 4) * 4 for size in sizes]  # each starts on 16 bytes
         self._device, self._is_remote = device, is_remote(device)
         self._host_vectors, self._vectors = self._on_both_sides(sum(sizes))
         arrays = np.split(self._host_vectors, list(accumulate(sizes[:-1])))
-        self._arrays, self._slot_mappings = arrays[:7], arrays[7:]
+        self._arrays, self._slot_mappings = arrays[:9], arrays[9:]
         (
             self.token_ids,
             self.positions,
@@ -74,6 +76,8 @@ class AttentionMetadata:
             self.query_starts,
             self.context_lengths,  # including this step's tokens
             self.context_starts,  # their running sum, from 0
+            self.prompt_lengths,  # these two again, but as if a sequence with one new token had no earlier ones
+            self.prompt_starts,
             self.slot_mapping,  # page * page_size + offset: where each token's key and value go
             *window_slots,
         ) = self._vectors.split(sizes)
@@ -89,13 +93,17 @@ class AttentionMetadata:
         """Each sequence has one new token."""
         return self.longest_span == 1
 
+    @property
+    def longest_context(self) -> int:
+        return int(self._arrays[5][: self.sequences].max(initial=1))
+
     def for_layer(self, layer: int) -> "AttentionMetadata":
         return self._windowed if self._windowed and layer in self._windowed_layers else self
 
     def fill(self, spans: Sequence[Span], upload: Upload | None = None) -> None:
         """Adds the metadata to `upload` and sends that, so that a step needs only one copy."""
         # NumPy, because each torch call would hand the GIL to the event loop and wait to get it back.
-        token_ids, positions, adapter_slots, lookahead, query_starts, context_lengths, _ = self._arrays
+        token_ids, positions, adapter_slots, lookahead, query_starts, context_lengths, *_ = self._arrays
         tokens, starts, pages, slots, _, _, offsets, bidirectional, *_ = zip(*spans, strict=True)
         sizes = list(map(len, tokens))
         self.shortest_span, self.longest_span = min(sizes), max(sizes)
@@ -128,13 +136,14 @@ class AttentionMetadata:
                 row, self.looks_ahead = query_starts[index] + start - span.start, True
                 lookahead[row : row + end - start] = np.arange(end - start)[::-1]
             positions[query_starts[index] : query_starts[index + 1]] += span.position_offset
-        self.bucket = next((size for size in self.buckets if size >= self.tokens), None) if self.decoding else None
+        buckets = self.buckets if self.decoding else self.mixed_buckets
+        self.bucket = next((size for size in buckets if size >= self.tokens), None)
         self._finish(upload)
 
-    def fill_with_padding(self, bucket: int) -> None:
+    def fill_with_padding(self, bucket: int, decoding: bool = True) -> None:
         """A step that changes no page, to record a graph on."""
         self.spans, self.sequences, self.tokens, self.bucket = (), 0, 0, bucket
-        self.shortest_span = self.longest_span = 1
+        self.shortest_span = self.longest_span = 1 if decoding else 0
         self._finish(None)
 
     def _on_both_sides(self, *shape: int) -> tuple[NDArray[np.int32], Tensor]:
@@ -152,19 +161,28 @@ class AttentionMetadata:
             table[index, span.window_start : span.window_start + len(own)] = own
 
     def _finish(self, upload: Upload | None) -> None:
-        _, positions, adapter_slots, _, query_starts, lengths, context_starts = self._arrays
-        sequences = self.bucket or self.sequences
+        _, positions, adapter_slots, _, query_starts, lengths, context_starts, *for_prompts = self._arrays
+        sequences = self.sequences
         if self.bucket:
-            spare = slice(self.sequences, self.bucket)
-            positions[spare], adapter_slots[spare], lengths[spare] = 0, 0, 1
-            for slot_mapping, table in zip(self._slot_mappings, self._host_tables, strict=True):
-                slot_mapping[spare], table[spare, 0] = -1, 0  # an older entry may lie outside a cache that has shrunk
-            query_starts[: sequences + 1] = self._counting[: sequences + 1]
+            spare = slice(self.tokens, self.bucket)
+            positions[spare], adapter_slots[spare] = 0, 0
+            for slot_mapping in self._slot_mappings:
+                slot_mapping[spare] = -1
+            if self.decoding:
+                sequences, lengths[spare] = self.bucket, 1
+                query_starts[: sequences + 1] = self._counting[: sequences + 1]
+                for table in self._host_tables:
+                    table[spare, 0] = 0  # an older entry may lie outside a cache that has shrunk
         np.add.accumulate(lengths[:sequences], out=context_starts[1 : sequences + 1])
+        if not self.decoding:
+            # FlashAttention is given these, to spend nothing on the sequences that split-KV will compute.
+            prompt_lengths, prompt_starts = for_prompts
+            prompt_lengths[:sequences] = np.where(np.diff(query_starts[: sequences + 1]) > 1, lengths[:sequences], 1)
+            np.add.accumulate(prompt_lengths[:sequences], out=prompt_starts[1 : sequences + 1])
         if not self._is_remote:
             return
 
-        used = slice(sequences), slice(-(-int(lengths[:sequences].max()) // self.page_size))  # the whole can be MBs
+        used = slice(sequences), slice(-(-self.longest_context // self.page_size))  # the whole table can be megabytes
         upload = upload or Upload(self._device)
         vectors, tables = upload.add(self._host_vectors), [upload.add(table[used]) for table in self._host_tables]
         upload.send()

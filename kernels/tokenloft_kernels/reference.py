@@ -144,7 +144,7 @@ class ReferenceBackend(Backend):
             positions = torch.arange(length, device=qkv.device)
             behind = positions[span.start :, None] - positions  # [queries, keys]
             visible = (behind >= -ahead[:, None]) & (behind < (spec.window or length)) if spec.causal else None
-            output = _attention(*(tensor.transpose(0, 1) for tensor in (query, key, value)), visible, spec)
+            output = _attention(query.transpose(0, 1), key.transpose(0, 1), value.transpose(0, 1), visible, spec)
             outputs.append(output.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
@@ -174,10 +174,10 @@ class ReferenceBackend(Backend):
 
     def probabilities(self, logits: Tensor, truncation: Truncation) -> Tensor:
         settings = (torch.from_numpy(column).to(logits.device) for column in truncation)
-        return sampling.probabilities(logits, *settings, ranks=sampling.needs_ranking(truncation))
+        return sampling.sampler_of(self).probabilities(logits, *settings)
 
     def sample(self, weights: Tensor, uniforms: NDArray[np.float64]) -> list[int]:
-        return sampling.sample(weights, torch.from_numpy(uniforms).to(weights.device)).tolist()
+        return sampling.sampler_of(self).sample(weights, torch.from_numpy(uniforms).to(weights.device)).tolist()
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, spec: AttentionSpec) -> Tensor:

@@ -1,32 +1,40 @@
-"""Backend.probabilities and Backend.sample on tensors alone, so that they stay on the device and read nothing back."""
+"""Backend.probabilities and Backend.sample on tensors alone, so that they stay on the device and read nothing back.
+
+These are the definitions, in plain PyTorch. `gpu.sampling` computes the same without sorting the vocabulary.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tokenloft_kernels.backend import Truncation
+from tokenloft_kernels.backend import Backend
 
 
-def needs_ranking(truncation: Truncation) -> bool:
-    return bool(truncation.top_k.any() or (truncation.top_p < 1).any())
+class DeviceSampler(NamedTuple):
+    probabilities: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]  # may overwrite the logits
+    sample: Callable[[Tensor, Tensor], Tensor]
 
 
-def probabilities(
-    logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor, *, ranks: bool
-) -> Tensor:
-    """The settings are [rows]. Without `ranks`, top-k and top-p are ignored, which saves a sort."""
+def sampler_of(backend: Backend) -> DeviceSampler:
+    """A back end that has kernels of its own for the two names them in a `device_sampler` attribute."""
+    return getattr(backend, "device_sampler", DeviceSampler(probabilities, sample))
+
+
+def probabilities(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
+    """The settings are [rows]."""
     temperature, top_k, top_p, min_p = (column[:, None] for column in (temperature, top_k, top_p, min_p))
     best, first_best = logits.max(-1, keepdim=True)
     weights = ((logits - best) / temperature.where(temperature > 0, 1)).exp()  # the best token weighs 1
     greedy = torch.zeros_like(weights).scatter(1, first_best, weights.gather(1, first_best))
     weights = weights.where(temperature > 0, greedy)
 
-    if ranks:
-        ranked = weights.sort(-1, descending=True).values
-        kth = ranked.gather(1, (top_k.clamp(max=ranked.shape[1]).long() - 1) % ranked.shape[1])
-        mass = (ranked * (ranked >= kth)).double().cumsum(-1)
-        nucleus = ranked.gather(1, (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True))
-        min_p = min_p.maximum(kth).maximum(nucleus * (top_p < 1))
-    return weights * (weights >= min_p)
+    ranked = weights.sort(-1, descending=True).values
+    kth = ranked.gather(1, (top_k.clamp(max=ranked.shape[1]).long() - 1) % ranked.shape[1])
+    mass = (ranked * (ranked >= kth)).double().cumsum(-1)
+    nucleus = ranked.gather(1, (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True))
+    return weights * (weights >= min_p.maximum(kth).maximum(nucleus * (top_p < 1)))
 
 
 def sample(weights: Tensor, uniforms: Tensor) -> Tensor:

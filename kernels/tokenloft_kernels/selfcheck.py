@@ -4,10 +4,20 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloft_kernels.backend import Activation, AttentionSpec, Backend, BackendError, Lora, NormSpec, Rotary
+from tokenloft_kernels.backend import (
+    Activation,
+    AttentionSpec,
+    Backend,
+    BackendError,
+    Lora,
+    NormSpec,
+    Rotary,
+    Truncation,
+)
 from tokenloft_kernels.metadata import AttentionMetadata, Span
 from tokenloft_kernels.reference import ReferenceBackend
 
@@ -55,6 +65,8 @@ def check(backend: Backend, specs: Sequence[AttentionSpec]) -> None:
         for spec in specs:
             try:
                 _compare(backend, replace(spec, window=spec.window and min(spec.window, _MAX_WINDOW)), replayed)
+                if spec is specs[-1] and not replayed:
+                    _compare_sampling(backend)
             except torch.OutOfMemoryError:
                 raise  # no fault of this back end's
             except Exception as error:  # Triton and CUDA have no common class for theirs
@@ -67,7 +79,7 @@ def _compare(backend: Backend, spec: AttentionSpec, replayed: bool) -> None:
     reference = ReferenceBackend(torch.device("cpu"), torch.float32, backend.page_size)
     tested, trusted = _Layer(backend, spec, backend.dtype), _Layer(reference, spec, backend.dtype)
     forward = backend.capture(tested.forward, tested.width, tested.metadata) if replayed else tested.forward
-    for step in _DECODES if replayed else [_MIXED, _DECODES[1]]:
+    for step in [_MIXED, *_DECODES] if replayed else [_MIXED, _DECODES[1]]:
         actual = forward(tested.begin(step)).to("cpu", torch.float32)
         expected = trusted.forward(trusted.begin(step))
         pairs = zip(_OPERATIONS, actual.split(trusted.widths, 1), expected.split(trusted.widths, 1), strict=True)
@@ -75,6 +87,19 @@ def _compare(backend: Backend, spec: AttentionSpec, replayed: bool) -> None:
             error = float(((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max())
             if not error <= _TOLERANCES[backend.dtype]:  # NaN fails too
                 raise BackendError(f"its {operation} differs from the reference by {error:.1%}")
+
+
+def _compare_sampling(backend: Backend) -> None:
+    """Greedy, top-k, top-p and min-p. Each keeps a few tokens, so rounding cannot change which one is drawn."""
+    logits = torch.randn(4, 5000, generator=torch.Generator().manual_seed(0)) * 4
+    temperature, top_p, min_p = np.array([[0, 1, 0.8, 1.2], [1, 1, 0.7, 1], [0, 0, 0, 0.1]], np.float32)
+    truncation, uniforms = Truncation(temperature, np.array([0, 9, 0, 0], np.int32), top_p, min_p), np.full(4, 0.6)
+    ours, theirs = (
+        each.sample(each.probabilities(logits.to(each.device, copy=True), truncation), uniforms)
+        for each in (backend, ReferenceBackend(torch.device("cpu"), torch.float32))
+    )
+    if ours != theirs:
+        raise BackendError("its sampling differs from the reference")
 
 
 class _Layer:

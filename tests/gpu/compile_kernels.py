@@ -8,13 +8,14 @@ import json
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
 from tests.kernels.weights import FORMS, random_weight
-from tokenloft_kernels import Activation, AttentionMetadata, AttentionSpec, NormSpec, Rotary, Span
+from tokenloft_kernels import Activation, AttentionMetadata, AttentionSpec, NormSpec, Rotary, Span, Truncation
 from tokenloft_kernels.gpu.backend import TritonBackend
 
 META = torch.device("meta")
@@ -66,6 +67,12 @@ def launch_the_rest(backend, unusual):
     backend.add_loras(x, x, [(slice(None), part) for part in parts], metadata.adapter_slots)
 
 
+def launch_sampling(backend):
+    ones = np.ones(2, np.float32)
+    weights = backend.probabilities(torch.empty(2, 128256, device=META), Truncation(ones, np.int32(ones), ones, ones))
+    backend.device_sampler.sample(weights, torch.empty(2, device=META, dtype=torch.float64))
+
+
 def launch_quantized(backend, form):
     weight, x = random_weight(form, 256, 512)[0], torch.empty(100, 512, device=META, dtype=backend.dtype)
     matrix = backend.pack(weight)
@@ -81,9 +88,10 @@ if __name__ == "__main__":
     everything = "--all" in sys.argv
     for dtype in (torch.bfloat16, torch.float16, torch.float32) if everything else (torch.bfloat16,):
         backend = TritonBackend(META, dtype)
-        for head_size in 64, 80, 128, 256:
+        for head_size in 64, 80, 128, 256, 512:
             launch_attention(backend, AttentionSpec(32, 8, head_size, 0.1, causal=head_size != 80))
         launch_attention(backend, AttentionSpec(32, 8, 64, 0.1, soft_cap=30.0, sinks=torch.empty(32, device=META)))
+        launch_sampling(backend)
         for form in FORMS:
             launch_quantized(backend, form)
         for unusual in (False, True) if everything else (False,):

@@ -41,9 +41,11 @@ def poisoned(monkeypatch):
 def recorded_graphs(monkeypatch):
     """Without a GPU, graphs become recordings that are as unforgiving."""
     if not ON_GPU:
-        from tests.gpu.recording import record
+        from tests.gpu.recording import graph
 
-        monkeypatch.setattr("tokenloft_kernels.gpu.graphs.recorder", lambda device: record)
+        monkeypatch.setattr("tokenloft_kernels.gpu.graphs.recorder", lambda device: graph)
+        # Recording is slow here. With one size, the tests' longer prompts also take the path without graphs.
+        monkeypatch.setattr("tokenloft_kernels.gpu.graphs.mixed_bucket_sizes", lambda rows: [min(rows, 44)])
 
 
 @pytest.fixture

@@ -1,16 +1,18 @@
 """FlashAttention's paged entry points on the CPU, as strict as the real ones.
 
-The signatures are those of flash-attn 2.8.3's flash_attn_interface.py, and the constraints those of its flash_api.cpp,
-from which torch's copy derives. For torch only the innermost operator is replaced, so its own varlen_attn runs.
+The signatures and limits are those of flash-attn-4 4.0.0b43's interface.py and config.py, and of flash-attn 2.8.3's
+flash_attn_interface.py and flash_api.cpp, from which torch's copy derives.
+For torch only the innermost operator is replaced, so its own varlen_attn runs.
 """
 
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 
 
-def attend(q, k, v, query_starts, lengths, table, longest_query, longest_key, scale, causal, window):
+def attend(q, k, v, query_starts, lengths, table, longest_query, longest_key, scale, causal, window, **of_version_4):
     assert q.dtype == k.dtype == v.dtype
     assert q.dtype in (torch.float16, torch.bfloat16)
     assert query_starts.dtype == lengths.dtype == table.dtype == torch.int32
@@ -19,7 +21,8 @@ def attend(q, k, v, query_starts, lengths, table, longest_query, longest_key, sc
     assert lengths.is_contiguous()
     (tokens, heads, size), (pages, page_size, kv_heads, _) = q.shape, k.shape
     assert k.shape == v.shape == (pages, page_size, kv_heads, size)
-    assert page_size % 256 == size % 8 == heads % kv_heads == 0
+    assert of_version_4 or page_size % 256 == 0
+    assert size % 8 == heads % kv_heads == 0
     assert size <= 256
     assert len(query_starts) - 1 == len(lengths) == len(table) > 0
     assert type(longest_query) is type(longest_key) is int
@@ -39,7 +42,12 @@ def attend(q, k, v, query_starts, lengths, table, longest_query, longest_key, sc
         ahead = torch.arange(length) - torch.arange(length - int(end - start), length)[:, None]
         hidden = ((ahead > right) & (right >= 0)) | ((-ahead > left) & (left >= 0))
         scores = torch.einsum("qhd,khd->hqk", q[start:end].double(), key) * (size**-0.5 if scale is None else scale)
-        out[start:end] = torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), value)
+        if cap := of_version_4.get("softcap"):
+            scores = (scores / cap).tanh() * cap
+        scores = scores.masked_fill(hidden, -torch.inf)
+        if (sinks := of_version_4.get("sinks")) is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(-1, scores.shape[1], 1)], dim=2)
+        out[start:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[:, :, :length], value)
     return out
 
 
@@ -67,33 +75,38 @@ def flash_attn_varlen_func(
     return attend(q, k, v, *layout, softmax_scale, causal, window_size)
 
 
-def flash_attn_with_kvcache(
+def version_4(
+    capability,
     q,
-    k_cache,
-    v_cache,
-    k=None,
-    v=None,
-    rotary_cos=None,
-    rotary_sin=None,
-    cache_seqlens=None,
-    cache_batch_idx=None,
-    cache_leftpad=None,
-    block_table=None,
+    k,
+    v,
+    qv=None,
+    cu_seqlens_q=None,
+    cu_seqlens_k=None,
+    max_seqlen_q=None,
+    max_seqlen_k=None,
+    min_seqlen_k=None,
+    seqused_q=None,
+    seqused_k=None,
+    gather_kv_indices=None,
+    page_table=None,
     softmax_scale=None,
     causal=False,
-    window_size=(-1, -1),
+    window_size=(None, None),
+    learnable_sink=None,
     softcap=0.0,
-    rotary_interleaved=True,
-    alibi_slopes=None,
-    num_splits=0,
-    return_softmax_lse=False,
+    num_splits=1,
 ):
-    assert all(each is None for each in (k, v, rotary_cos, rotary_sin, cache_batch_idx, cache_leftpad, alibi_slopes))
-    assert not any([softcap, return_softmax_lse])
-    sequences, count, _, _ = q.shape
-    starts = torch.arange(sequences + 1, dtype=torch.int32) * count
-    layout = starts, cache_seqlens, block_table, count, block_table.shape[1] * k_cache.shape[1]
-    return attend(q.flatten(0, 1), k_cache, v_cache, *layout, softmax_scale, causal, window_size).view(q.shape)
+    """Its further arguments, for training and for tuning, are left out."""
+    assert qv is cu_seqlens_k is min_seqlen_k is seqused_q is gather_kv_indices is None
+    assert capability in (9, 10, 11)
+    assert num_splits == 1 or capability > 9
+    assert q.shape[2] % 16 == 0  # unless a page is exactly one tile
+    assert q.shape[2] <= (256 if capability == 9 else 128)
+    assert learnable_sink is None or learnable_sink.shape == q.shape[1:2]
+    layout = cu_seqlens_q, seqused_k, page_table, max_seqlen_q, max_seqlen_k
+    window = [-1 if side is None else side for side in window_size]
+    return attend(q, k, v, *layout, softmax_scale, causal, window, softcap=softcap, sinks=learnable_sink), None
 
 
 def torch_operator(q, k, v, starts, key_starts, max_q, max_k, causal, scale, window, gqa, lengths, table, splits):
@@ -103,11 +116,13 @@ def torch_operator(q, k, v, starts, key_starts, max_q, max_k, causal, scale, win
     return attend(q, k, v, starts, lengths, table, max_q, max_k, scale, causal, window), None, None
 
 
-def install(monkeypatch, source):
-    """`source` is "package" or "torch"."""
-    if source == "package":
-        functions = flash_attn_varlen_func, flash_attn_with_kvcache
-        package = SimpleNamespace(__spec__=object(), **{function.__name__: function for function in functions})
+def install(monkeypatch, source, capability=9):
+    """`source` is the name of a `flash.Source`."""
+    if source == "FLASH_4":
+        package = SimpleNamespace(__spec__=object(), flash_attn_varlen_func=partial(version_4, capability))
+        monkeypatch.setitem(sys.modules, "flash_attn.cute", package)
+    elif source == "FLASH_2":
+        package = SimpleNamespace(__spec__=object(), __path__=[], flash_attn_varlen_func=flash_attn_varlen_func)
         monkeypatch.setitem(sys.modules, "flash_attn", package)
     else:
         import torch.nn.attention.varlen

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tokenloft_kernels import KVCache
-from tokenloft_kernels.gpu.graphs import DecodeGraphs
+from tokenloft_kernels.gpu.graphs import StepGraphs, between_graphs
 from tokenloft_kernels.reference import ReferenceBackend
 
 
@@ -25,16 +25,29 @@ class PretendGpu(ReferenceBackend):
         return KVCache(*(each.fill_(torch.nan) for each in super().allocate_cache(pages + 1, spec)))
 
     def capture(self, forward, width, metadata):
-        return DecodeGraphs(forward, width, metadata, self.device, self.dtype) if self.graphs else forward
+        return StepGraphs(forward, width, metadata, self.device, self.dtype) if self.graphs else forward
 
     def add_lora(self, x, out, held, slots):
         slots = slots[: len(x)]
         change = held.up[slots] @ (held.down[slots] @ x[:, :, None])
         out.copy_((out + change[:, :, 0]) * held.gain[slots] + held.shift[slots])
 
+    def mix_experts(self, x, routing, up, down, gate):
+        def product(rows, layer):
+            out = (layer.weight[routing.experts.flatten()] @ rows[:, :, None])[:, :, 0]
+            return out if layer.bias is None else out + layer.bias[routing.experts.flatten()]
+
+        pairs = x[:, None].expand(-1, routing.experts.shape[1], -1).flatten(0, 1)
+        return self._combine(product(self._gate(product(pairs, up), gate), down), routing)
+
     def attend(self, qkv, cache, spec, metadata):
-        if not metadata.bucket:
-            return super().attend(qkv, cache, spec, metadata)
+        if not (metadata.bucket and metadata.decoding):
+
+            def attend(rows):
+                """As wide as its input, which is what lets it stand between two graphs."""
+                return ReferenceBackend.attend(self, rows, cache, spec, metadata).repeat(1, 3)[:, : rows.shape[1]]
+
+            return between_graphs(attend, qkv)[:, : spec.heads * spec.head_size]
         rows, group = len(qkv), spec.heads // spec.kv_heads
         query, *new = qkv.view(rows, -1, spec.head_size).split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
         places = torch.arange(metadata.page_table.shape[1] * self.page_size)
@@ -47,7 +60,10 @@ class PretendGpu(ReferenceBackend):
             pages.flatten(0, 1)[metadata.slot_mapping[:rows]] = each
         keys, values = (pages.flatten(0, 1)[slots].where(visible[:, :, None, None], 0) for pages in cache)
         scores = torch.einsum("rhgd,rkhd->rhgk", query.unflatten(1, (-1, group)), keys) * spec.scale
-        weights = scores.masked_fill(~visible[:, None, None], -torch.inf).softmax(-1)
+        scores = scores.masked_fill(~visible[:, None, None], -torch.inf)
+        if spec.sinks is not None:
+            scores = torch.cat([scores, spec.sinks.view(1, -1, group, 1).expand(rows, -1, -1, -1)], dim=-1)
+        weights = scores.softmax(-1)[..., : len(places)]
         return torch.einsum("rhgk,rkhd->rhgd", weights, values).reshape(rows, -1)
 
 

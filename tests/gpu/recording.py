@@ -3,15 +3,15 @@
 No Python of the recorded pass runs again, so a pass that depends on a host value which changes gives wrong results.
 """
 
-from contextlib import ExitStack
+import gc
+from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
-
-from tests.gpu import flash_stand_in
 
 
 class Tape(TorchDispatchMode):
@@ -38,24 +38,18 @@ class Tape(TorchDispatchMode):
 
     def replay(self):
         for call, out in self.launches:
-            again = call()
-            if isinstance(out, torch.Tensor):
-                out.copy_(again)
+            for recorded, again in zip(tree_leaves(out), tree_leaves(call()), strict=True):
+                if isinstance(recorded, torch.Tensor):
+                    recorded.copy_(again)
 
 
-def record(run):
-    def opaque(function):
-        return lambda *args, **kwargs: tape.launch(partial(function, *args, **kwargs))
+@contextmanager
+def graph():
+    assert not gc.isenabled(), "a collection could free another graph, and spoil this one"
+    tape, run = Tape(), InterpretedFunction.run
 
-    tape = Tape()
-    with ExitStack() as stack:
-        for owner, name in (InterpretedFunction, "run"), (flash_stand_in, "attend"):
-            stack.enter_context(mock.patch.object(owner, name, opaque(getattr(owner, name))))
-        with tape:
-            out = run()
+    def launch(*args, **kwargs):
+        return tape.launch(partial(run, *args, **kwargs))
 
-    def replay():
-        tape.replay()
-        return out
-
-    return replay
+    with mock.patch.object(InterpretedFunction, "run", launch), tape:
+        yield tape.replay

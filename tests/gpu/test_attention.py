@@ -1,6 +1,7 @@
 """Paged attention in Triton and in FlashAttention, against float64."""
 
 import random
+from contextlib import suppress
 
 import pytest
 import torch
@@ -8,9 +9,11 @@ import torch
 from tests.devices import DEVICE, ON_GPU, off_gpu
 from tests.gpu import flash_stand_in
 from tests.gpu.conftest import DTYPES, close, triton_backend
+from tests.kernels import variants
 from tests.kernels.test_attention import attention_in_float64
 from tokenloft_kernels import AttentionMetadata, AttentionSpec, BackendError, Span
-from tokenloft_kernels.gpu.flash import FlashBackend
+from tokenloft_kernels.gpu import attention
+from tokenloft_kernels.gpu.flash import FlashBackend, Source
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 SPECS = [
@@ -46,7 +49,7 @@ def check_step(backend, spec, step, buckets=()):
     cache = backend.allocate_cache(sum(page_counts) + 1, spec)
     for pages, history in zip(cache, cache_of(start for start, _ in step), strict=True):
         pages.copy_(history)
-    metadata = AttentionMetadata(300, 8, 512, size, DEVICE)
+    metadata = AttentionMetadata(300, 8, 1024, size, DEVICE)
     metadata.buckets = buckets
     metadata.fill([Span([0] * count, start, table) for (start, count), table in zip(step, tables, strict=True)])
     rows = [qkv[start:] for qkv, (start, _) in zip(sequences, step, strict=True)]
@@ -78,40 +81,70 @@ def test_a_padded_decode_step_with_more_splits_than_some_contexts_fill(spec, pag
     check_step(backend, spec, DECODE, buckets=[2, 4])
 
 
-@pytest.fixture(params=["package", "torch"])
+def test_heads_of_512_are_served_and_larger_ones_refused():
+    backend = triton_backend(DTYPES[-1])
+    check_step(backend, AttentionSpec(4, 1, 512, 0.04), SMALL)
+    with pytest.raises(BackendError, match="up to 512, not 520"):
+        backend.allocate_cache(1, AttentionSpec(2, 2, 520, 1.0))
+
+
+@off_gpu
+@pytest.mark.parametrize(("window", "splits"), [(None, 4), (200, 2)])
+def test_one_long_context_among_more_short_ones_than_processors_gets_the_splits(monkeypatch, window, splits):
+    merge, written = attention._merge, []
+
+    def counting(parts, log_totals, *others):
+        written.append(int(log_totals[:, 0].isfinite().sum()))
+        merge[7, 2](parts, log_totals, *others)
+
+    monkeypatch.setattr(attention, "_merge", {(7, 2): counting})
+    step = [*[(9, 1)] * 3, (900, 1), *[(20, 1)] * 3]
+    check_step(triton_backend(torch.float16), AttentionSpec(2, 1, 16, 0.25, window), step)
+    assert written == [splits]
+
+
+@pytest.fixture(params=[source.name for source in Source])
 def flash(request, monkeypatch):
     if not ON_GPU:
         flash_stand_in.install(monkeypatch, request.param)
-    elif request.param == "torch":
-        monkeypatch.setattr("tokenloft_kernels.gpu.flash._import_package", lambda: None)
-    try:
-        backend = FlashBackend(DEVICE, DTYPES[-1])
-    except BackendError as error:
-        if not ON_GPU:
-            raise
-        pytest.skip(str(error))
-    if ON_GPU and request.param == "package" and not backend.package:
-        pytest.skip("flash-attn is not installed")
-    return backend
+        return FlashBackend(DEVICE, DTYPES[-1], 9)
+    with suppress(BackendError):
+        backend = FlashBackend(DEVICE, DTYPES[-1], torch.cuda.get_device_capability()[0])
+        if backend.source.name == request.param:
+            return backend
+    pytest.skip(f"this GPU and these packages do not lead to {request.param}")
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=str)
 def test_flash(flash, spec):
-    check_step(flash, spec, [(0, 1), (250, 7), (255, 1), (14, 5), (299, 1)])
-    check_step(flash, spec, DECODE if spec.causal else [(0, 1)], buckets=[4])
+    check_step(flash, spec, [(0, 1), (250, 7), (14, 5), (299, 1)])
 
 
-def test_flash_refuses_what_it_cannot_take(flash):
-    with pytest.raises(BackendError, match="multiple of 8, not 12"):
-        flash.allocate_cache(1, AttentionSpec(2, 2, 12, 1.0))
-    with pytest.raises(BackendError, match="up to 256, not 264"):
-        flash.allocate_cache(1, AttentionSpec(2, 2, 264, 1.0))
-    with pytest.raises(BackendError, match="only float16 and bfloat16"):
-        FlashBackend(DEVICE, torch.float32)
+@pytest.mark.parametrize("variant", variants.ATTENTION)
+def test_flash_computes_each_variant_or_leaves_it_to_our_kernel(flash, variant):
+    close(*variants.attention_and_expected(flash, variant))
 
 
 @off_gpu
-def test_flash_says_what_to_install_when_torch_has_no_paged_attention(monkeypatch):
+def test_flash_gets_the_prompts_and_none_of_the_decoding_contexts(flash, monkeypatch):
+    attend, lengths = flash_stand_in.attend, []
+    monkeypatch.setattr(flash_stand_in, "attend", lambda *a, **k: lengths.append(a[4].tolist()) or attend(*a, **k))
+    check_step(flash, SPECS[3], SMALL)
+    check_step(flash, SPECS[3], [(15, 1)], buckets=[2])
+    assert lengths == [[19, 1, 32]]
+    assert flash.page_size == (16 if flash.source is Source.FLASH_4 else 256)
+
+
+@off_gpu
+def test_heads_that_version_4_does_not_take_on_blackwell_go_to_our_kernel(monkeypatch):
+    flash_stand_in.install(monkeypatch, "FLASH_4", capability=10)
+    check_step(FlashBackend(DEVICE, torch.float16, 10), SPECS[3], SMALL)
+
+
+@off_gpu
+def test_flash_says_what_it_needs(monkeypatch):
+    with pytest.raises(BackendError, match="only float16 and bfloat16"):
+        FlashBackend(DEVICE, torch.float32)
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", lambda query, key, value: None)
-    with pytest.raises(BackendError, match=r"flash-attn package, or torch 2\.12"):
+    with pytest.raises(BackendError, match=r"flash-attn 2, or torch 2\.12"):
         FlashBackend(DEVICE, torch.float16)

@@ -1,6 +1,8 @@
 """The engine's own tests against transformers and PEFT, with overlap, replayed graphs, and pages of 256 tokens."""
 
+import gc
 import shutil
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -83,30 +85,32 @@ def test_contexts_that_cross_pages_of_256_tokens_share_them_and_are_preempted(gp
     assert outputs[3].cached_tokens == 256
 
 
-@pytest.mark.parametrize(("enforce_eager", "replayed"), [(False, {1, 4}), (True, set())])
-def test_decode_steps_and_drafts_are_replayed_unless_eager_is_enforced(
-    checkpoints, monkeypatch, enforce_eager, replayed
-):
-    sizes, recorder = [], graphs.recorder
+@pytest.mark.parametrize("enforce_eager", [False, True])
+def test_prompts_decode_steps_and_drafts_are_replayed_unless_eager_is_enforced(checkpoints, monkeypatch, enforce_eager):
+    replays, recorder = [], graphs.recorder
 
     def counting(device):
-        def record(run, inner=recorder(device)):  # noqa: B008
-            replay = inner(run)
-            return lambda: sizes.append(len(out := replay())) or out
+        @contextmanager
+        def graph(inner=recorder(device)):  # noqa: B008
+            with inner() as replay:
+                yield lambda: (replays.append(engine._runner.metadata.tokens if engine else 0), replay())
 
-        return record
+        return graph
 
+    engine = None
     monkeypatch.setattr(graphs, "recorder", counting)
     monkeypatch.setattr("tokenloft_kernels.selfcheck.check", lambda *args: None)
     engine = load(checkpoints("llama"), enforce_eager=enforce_eager, speculative_tokens=3)
-    (output,) = engine.generate([greedy_request("a", (9, 8), 30, {"logit_bias": {50: 100}})])
+    (output,) = engine.generate([greedy_request("a", tiny.prompt(9), 30, {"logit_bias": {50: 100}})])
     assert output.token_ids == (50,) * 30
-    assert set(sizes) - {2} == replayed
+    assert gc.isenabled()
+    assert replays.count(9) == (0 if enforce_eager else 3)  # before, between and after the two layers' attention
+    assert {1, 4} & set(replays) == (set() if enforce_eager else {1, 4})
 
 
 def flash_backend():
     try:
-        return FlashBackend(DEVICE, torch.float16)
+        return FlashBackend(DEVICE, torch.float16, torch.cuda.get_device_capability()[0] if ON_GPU else 9)
     except BackendError as error:
         if not ON_GPU:
             raise
@@ -120,7 +124,7 @@ def test_the_real_kernels_serve_a_mixed_batch_with_an_adapter(
     use_backends, checkpoints, tmp_path, monkeypatch, make, tolerance
 ):
     if not ON_GPU:
-        flash_stand_in.install(monkeypatch, "package")
+        flash_stand_in.install(monkeypatch, "FLASH_4")
         monkeypatch.setattr("tokenloft_kernels.selfcheck.check", lambda *args: None)  # slow here, and tested apart
         monkeypatch.setattr(graphs, "bucket_sizes", lambda rows: [rows])
     use_backends(make)
@@ -133,6 +137,12 @@ def test_the_real_kernels_serve_a_mixed_batch_with_an_adapter(
     )
     for model, prompt, output in zip(models, prompts, outputs, strict=True):
         assert scores(output) == pytest.approx(tiny.scores_of(model, prompt + output.token_ids), abs=tolerance)
+
+
+def test_gemma_is_refused_in_float16(use_backends, checkpoints):
+    use_backends(lambda: ReferenceBackend(DEVICE, torch.float16))
+    with pytest.raises(ModelError, match="overflow in float16, so set the dtype to bfloat16 or float32"):
+        load(checkpoints("gemma3"))
 
 
 def test_a_load_checks_its_back_end_first(use_backends, checkpoints, monkeypatch):

@@ -2,20 +2,28 @@
 
 import gc
 import shutil
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from triton.runtime.interpreter import InterpretedFunction
 
+from benchmarks import random_llama
 from tests import tiny
 from tests.devices import off_gpu, on_gpu
 from tests.engine.conftest import greedy_request, load
 from tests.engine.test_models import edit_json
 from tests.gpu.pretend_gpu import PretendMemory
-from tokenloft_engine import Engine, EngineConfig, ModelError, OutOfRoomError, merge
+from tokenloft_engine import AdapterError, Engine, EngineConfig, ModelError, OutOfRoomError, merge
+from tokenloft_engine.adapters.weights import AdapterWeights
 from tokenloft_engine.execution import stepper
 from tokenloft_engine.execution.gpu_memory import GpuMemory, even_shares
+from tokenloft_engine.execution.memory import reclaim
+from tokenloft_engine.execution.sizes import default_sizes
+from tokenloft_kernels import Download, Lora
+from tokenloft_kernels.gpu.backend import TritonBackend
 
 MB = 1 << 20
 SETTINGS = {"dtype": "float32", "max_num_seqs": 8, "max_num_batched_tokens": 32, "max_loras": 1, "max_lora_rank": 4}
@@ -139,6 +147,73 @@ def test_a_step_that_runs_out_of_memory_fails_only_the_request_that_is_too_large
     assert engine.generate([greedy_request("b", tiny.prompt(30))])[0].finish_reason == "length"
 
 
+@pytest.fixture
+def llama_8b(memory, monkeypatch):
+    """Llama-3.1-8B on the meta device, as on an L4, which has the least memory of the GPUs sold as 24 GB."""
+    memory.total, memory.used_by_others = 22478 * MB, 400 * MB  # the latter is CUDA's own
+    monkeypatch.setattr(InterpretedFunction, "run", lambda *args, **options: None)
+    monkeypatch.setattr(Download, "send", lambda download: None)
+    monkeypatch.setattr("tokenloft_engine.sampling.batch_sampler.BatchSampler.read", lambda sampler: [])
+
+    def put(context=131072):
+        backend = TritonBackend(torch.device("meta"), torch.float16)
+        backend.graphs = False
+        with memory:
+            graphs = torch.empty(512 * MB, dtype=torch.uint8, device="meta")  # a guess: they cannot be recorded here
+            loaded = random_llama.random_model(random_llama.llama_config("8b", context), backend)
+            engine = Engine(loaded, EngineConfig(), memory.shared)
+        engine.graphs = graphs
+        return engine
+
+    return put
+
+
+def fill(memory, engine, slot, rank):
+    """With an adapter on every linear layer. Returns the bytes that it takes."""
+    empty = partial(torch.empty, device="meta")
+    shapes = {name: shape for name, shape in engine.adapters.shapes.items() if "layers" in name}
+    weights = AdapterWeights({name: Lora(empty(rank, i), empty(o, rank)) for name, (o, i) in shapes.items()})
+    with memory:
+        engine.adapters._replace(slot, weights)
+    return weights.count * 2
+
+
+@off_gpu
+def test_llama_8b_with_no_flags_keeps_25000_tokens_on_24_gb_and_still_takes_adapters(memory, llama_8b, caplog):
+    engine = llama_8b()
+    assert engine.max_model_len == engine.stats().kv_tokens >= 25_000
+    assert 0.8 * memory.total < memory.used < 0.9 * memory.total
+    before = memory.used
+    size = fill(memory, engine, 1, 16)
+    assert (size, memory.used - before) == (80 * MB, size)
+    assert engine.stats().kv_tokens == engine.max_model_len
+    assert "beyond --gpu-memory-utilization" in caplog.text
+    memory.used_by_others = memory.total - memory.used - 100 * MB
+    with pytest.raises(AdapterError, match="no room for this adapter's 320 MiB"):
+        fill(memory, engine, 2, 64)
+    engine.adapters.fill(1, None).result()
+    assert memory.used == before
+
+
+@off_gpu
+def test_the_cache_shrinks_once_for_adapters_of_one_size(memory, llama_8b, caplog):
+    engine = llama_8b(context=8192)
+    before = engine.stats().kv_tokens
+    size = fill(memory, engine, 1, 16)
+    assert before - engine.stats().kv_tokens == pytest.approx(8 * size / 131072, abs=100)
+    pool = engine._runner.pool
+    for slot in 2, 8, 1:
+        fill(memory, engine, slot, 16)
+    assert engine._runner.pool is pool
+    assert "beyond" not in caplog.text
+
+
+@pytest.mark.parametrize(("gibibytes", "sizes"), [(22, (128, 2048)), (44, (256, 4096)), (79, (1024, 8192))])
+def test_a_steps_default_size_follows_the_gpus_memory(monkeypatch, gibibytes, sizes):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (0, gibibytes << 30))
+    assert default_sizes(torch.device("cuda")) == sizes
+
+
 def test_a_fault_that_outlasts_its_step_stops_the_engine(gpu, engine, monkeypatch):
     def broken(*args):
         raise RuntimeError("an illegal memory access was encountered")
@@ -163,7 +238,7 @@ def test_two_models_share_a_real_gpu(folder, llama):
     deltas += [delta for _ in range(9) for delta in first.step()]
     assert merge(deltas).token_ids == tiny.greedy(llama, tiny.prompt(20), 9)
     del first, second
-    memory.shared.reclaim()
+    reclaim()
 
 
 @given(st.integers(0, 300), st.lists(st.tuples(st.integers(0, 50), st.integers(50, 99)), min_size=1, max_size=5))

@@ -15,6 +15,7 @@ from tests.engine.conftest import greedy_request, load
 from tests.gpu.test_overlap import OPTIONS, Alternating
 from tokenloft_engine import Adapter, Request, SamplingParams
 from tokenloft_engine.checkpoints.checkpoint import Checkpoint
+from tokenloft_engine.checkpoints.digests import Digests
 from tokenloft_kernels import Download
 from tokenloft_kernels.gpu.backend import TritonBackend
 from tokenloft_kernels.gpu.flash import FlashBackend
@@ -134,6 +135,8 @@ def test_weights_stream_to_the_device_and_layers_share_their_rotary_table(
         return tensor
 
     monkeypatch.setattr(Checkpoint, "peek", counting)
+    # The threads that hash the weights would hold a few more, for as long as they happen to lag.
+    monkeypatch.setattr(Digests, "add", lambda digests, name, tensor: digests.all().update({name: b""}))
     use_backends(lambda: TritonBackend(META, torch.float16))
     first, second = load(checkpoints("qwen3"), enforce_eager=True).model.layers
     assert (max(most), len(on_host)) == (3, 0)  # q, k and v are joined on the host

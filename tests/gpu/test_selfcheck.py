@@ -1,6 +1,7 @@
 """The choice of a back end, and the check that it must pass."""
 
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,7 +9,15 @@ import torch
 from tests.devices import DEVICE, off_gpu, on_gpu
 from tests.gpu import flash_stand_in
 from tests.gpu.conftest import DTYPES, triton_backend
-from tokenloft_kernels import AttentionSpec, BackendError, create_backend, selfcheck, usable_backends
+from tokenloft_kernels import (
+    AttentionSpec,
+    BackendError,
+    choose_device,
+    create_backend,
+    selection,
+    selfcheck,
+    usable_backends,
+)
 from tokenloft_kernels.gpu import attention, graphs, lora, rows
 from tokenloft_kernels.reference import ReferenceBackend
 
@@ -56,12 +65,17 @@ def test_a_back_end_that_was_asked_for_fails_by_name(monkeypatch, module, kernel
         selfcheck.first_that_passes([triton_backend()], SPECS)
 
 
-def test_a_wrong_replay_costs_only_the_graphs(monkeypatch, caplog):
-    def stale(run):
-        out = run()
-        return lambda: out
+def test_wrong_sampling_fails_the_check(monkeypatch):
+    backend = triton_backend()
+    backend.device_sampler = backend.device_sampler._replace(sample=lambda weights, uniforms: weights.argmax(1))
+    monkeypatch.setattr(selfcheck, "_compare", lambda *args: None)
+    with pytest.raises(BackendError, match="its sampling differs"):
+        selfcheck.first_that_passes([backend], SPECS)
 
-    monkeypatch.setattr(graphs, "recorder", lambda device: stale)
+
+def test_a_wrong_replay_costs_only_the_graphs(monkeypatch, caplog):
+    monkeypatch.setattr(graphs, "recorder", lambda device: lambda: nullcontext(lambda: None))
+    monkeypatch.setattr(graphs, "mixed_bucket_sizes", lambda rows: [2])
     monkeypatch.setattr(selfcheck, "_MIXED", [(0, 2, 0)])
     with pytest.raises(BackendError, match=r"in a graph replay.*--enforce-eager"):
         selfcheck.first_that_passes([triton_backend()], SPECS)
@@ -104,11 +118,47 @@ def test_what_auto_takes_on_each_kind_of_gpu(monkeypatch, caplog):
         torch.cuda, "get_device_properties", lambda _: type("GpuMemory", (), {"multi_processor_count": 9})
     )
     assert choices((9, 0)) == (["triton", "flash", "reference"], torch.bfloat16)
-    assert choices((7, 5)) == (["triton", "reference"], torch.float16)
-    flash_stand_in.install(monkeypatch, "package")
+    flash_stand_in.install(monkeypatch, "FLASH_4")
+    assert [choices((major, 0))[0][0] for major in (8, 9, 10, 12)] == ["triton", "flash", "flash", "triton"]
+    monkeypatch.delitem(sys.modules, "flash_attn.cute")
+    flash_stand_in.install(monkeypatch, "FLASH_2")
+    assert [choices((major, 0))[0][0] for major in (8, 9, 10, 12)] == ["flash", "triton", "triton", "flash"]
     assert choices((8, 0), "half") == (["flash", "triton", "reference"], torch.float16)
     assert create_backend("cpu").device.type == "cpu"
     assert caplog.text == ""
+    assert choices((7, 5)) == (["reference"], torch.float16)
+    assert "needs an Ampere GPU or a newer one. FALLING BACK" in caplog.text
     monkeypatch.setitem(sys.modules, "tokenloft_kernels.gpu.backend", None)
     assert choices((9, 0)) == (["reference"], torch.bfloat16)
     assert "Triton cannot be imported" in caplog.text
+
+
+@off_gpu
+@pytest.mark.parametrize(
+    ("cuda", "is_available", "cause"),
+    [
+        ("13.0", False, "needs NVIDIA driver 580 or later, and the driver here is 550.54.15"),
+        ("13.0", True, "has no kernels for compute capability 7.0"),
+        (None, False, "has no CUDA"),
+    ],
+)
+def test_a_gpu_that_torch_cannot_use_is_named_with_the_cause(monkeypatch, tmp_path, caplog, cuda, is_available, cause):
+    monkeypatch.setattr(selection, "_ROOT", tmp_path)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: is_available)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 0))
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "compute_120"])
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert (choose_device("auto", "auto").type, caplog.text) == ("cpu", "")
+
+    driver = "NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.54.15  Tue Mar  5 22:23:56 UTC 2024"
+    for name, text in ("dev/nvidia0", ""), ("proc/driver/nvidia/version", driver):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    assert (choose_device("cpu", "auto").type, caplog.text) == ("cpu", "")
+    assert [choose_device("auto", "auto").type for _ in range(2)] == ["cpu", "cpu"]
+    (record,) = caplog.records
+    assert "GPU CANNOT BE USED" in record.message
+    assert cause in record.message
+    with pytest.raises(BackendError, match=cause):
+        choose_device("cuda", "auto")

@@ -1,6 +1,7 @@
 """Moves adapters up the tiers, from storage to host memory to a slot, on a thread of its own."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -26,6 +27,9 @@ class AdapterLoader:
 
     def __init__(self, model: Model, config: EngineConfig) -> None:
         self._model, self._config = model, config
+        # Told the bytes that a slot is about to take, and those that the other slots hold.
+        self.make_room: Callable[[int, int], None] = lambda size, others: None
+        self._slot_bytes: dict[int, int] = {}
         self._linears = layers_of(model, Linear)
         self._norms = layers_of(model, Norm)
         self._embeddings, self._heads = layers_of(model, TokenEmbedding), layers_of(model, Head)
@@ -64,7 +68,7 @@ class AdapterLoader:
 
     def fill(self, slot: int, adapter: Adapter | None) -> Future[None]:
         self._in_slots[slot] = adapter.digest if adapter else None
-        return self._thread.submit(lambda: self._write(slot, self._fetch(adapter) if adapter else AdapterWeights()))
+        return self._thread.submit(lambda: self._replace(slot, self._fetch(adapter) if adapter else AdapterWeights()))
 
     def digests(self) -> set[str]:
         """Of the adapters in host memory or in a slot. Any thread may call it."""
@@ -91,6 +95,14 @@ class AdapterLoader:
         if weights := self._in_memory.pop(digest, None):
             self.bytes_in_memory -= weights.nbytes
         return weights
+
+    def _replace(self, slot: int, weights: AdapterWeights) -> None:
+        if self._slot_bytes.pop(slot, 0):
+            self._write(slot, AdapterWeights())  # so that the new adapter can have the old one's memory
+        size = weights.count * self._model.backend.dtype.itemsize
+        self.make_room(size, sum(self._slot_bytes.values()))
+        self._slot_bytes[slot] = size
+        self._write(slot, weights)
 
     def _write(self, slot: int, weights: AdapterWeights) -> None:
         for linear in self._linears:

@@ -33,7 +33,15 @@ class AdapterWeights:
 
     @property
     def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors())
+
+    @property
+    def count(self) -> int:
+        """Of all its numbers."""
+        return sum(tensor.numel() for tensor in self._tensors())
+
+    def _tensors(self) -> list[Tensor]:
         parts = [self.virtual_tokens]
         parts += [part for lora in self.loras.values() for part in (lora.down, lora.up, lora.gain, lora.shift)]
         parts += [part for replacement in self.replacements.values() for part in replacement]
-        return sum(part.nbytes for part in parts if part is not None)
+        return [part for part in parts if part is not None]

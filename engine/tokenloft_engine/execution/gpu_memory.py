@@ -1,36 +1,44 @@
 """A GPU's memory, shared by the models of this process.
 
-Weights, adapter slots and graphs take what they need, and the largest step's memory is kept free. The rest, up to
+Weights and graphs take what they need, and the largest step's memory is kept free. The rest, up to
 `gpu_memory_utilization`, is divided evenly between the KV caches, and divided again when a model comes or goes.
+Adapters take nothing until they are used, and then the caches shrink for them.
 """
 
 import gc
+import logging
 import math
 import threading
 import traceback
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 
 from tokenloft_engine.config import EngineConfig
-from tokenloft_engine.errors import ModelError, OutOfRoomError
+from tokenloft_engine.errors import AdapterError, ModelError, OutOfRoomError
 from tokenloft_engine.execution.host_memory import SHORTEST_CONTEXT, useful_pages
 from tokenloft_engine.execution.runner import ModelRunner
 
+logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 _STEP_MARGIN = 1.5  # for the logits of the step before, and for gaps between torch's blocks
 _WORTH_GROWING = 1.05  # a new cache costs its prefixes, and a pause to record graphs
-_ADVICE = "Raise --gpu-memory-utilization, or lower --max-model-len, --max-loras, --max-lora-rank or --max-num-seqs."
+_ADAPTER_ROOM_GROWTH = 1.25  # so that adapters which are each a little larger do not each cost a pause
+_ADVICE = "Raise --gpu-memory-utilization, or lower --max-model-len or --max-num-seqs."
 
 
-class _Claim(NamedTuple):
+@dataclass
+class _Claim:
     page_bytes: int
     least: int  # pages; enough for the context that the model has promised
     most: int
     step_bytes: int
     weight_bytes: int
+    adapter_bytes: int = 0  # in its slots
+    adapter_room: int = 0  # what the caches have left for those
 
 
 class GpuMemory:
@@ -70,7 +78,7 @@ class GpuMemory:
             runner.allocate(1)
             step_bytes, page_bytes = _measure(heaviest_step), runner.page_bytes
             pool, context = runner.pool, runner.model.max_length
-            most = useful_pages(config, context, pool.page_size)
+            most = useful_pages(config, runner)
             wanted = most if config.kv_cache_tokens else pool.pages_for(context)
             needed = most if config.kv_cache_tokens else pool.pages_for(min(context, SHORTEST_CONTEXT))
 
@@ -80,13 +88,36 @@ class GpuMemory:
             if needed * page_bytes > spare:
                 del self._claims[runner]
                 raise _no_room(f"a KV cache of {needed * pool.page_size} tokens needs", needed * page_bytes, spare)
-            self._claims[runner] = claim._replace(least=min(wanted, spare // page_bytes))
+            claim.least = min(wanted, spare // page_bytes)
             self._divide()
+
+    def admit_adapter(self, runner: ModelRunner, size: int, others: int, slots: int) -> None:
+        """A new cache costs a pause, so the first adapter makes room for as many of its size as there are slots."""
+        claim = self._claims[runner]
+        claim.adapter_bytes = others
+        if size and others + size > claim.adapter_room:
+            with self.lock:
+                before = claim.adapter_room
+                claim.adapter_room = max(others + size, slots * size, int(before * _ADAPTER_ROOM_GROWTH))
+                # No cache shrinks below its model's context, so adapters may have to go beyond the utilization.
+                claim.adapter_room -= max(0, self._promised() - self._for_caches())
+                self._divide(may_grow=False)  # what looks free may be meant for a model that is loading
+                if others + size > claim.adapter_room:
+                    claim.adapter_room = before
+                    self._exceed_utilization(size)
+        claim.adapter_bytes = others + size
+
+    def _exceed_utilization(self, size: int) -> None:
+        torch.cuda.empty_cache()
+        if size > torch.cuda.mem_get_info()[0] - self._step_bytes():
+            advice = "A lower --max-model-len or --max-loras leaves room for it."
+            raise AdapterError(f"The GPU has no room for this adapter's {size / 2**20:.0f} MiB. {advice}")
+        logger.warning("An adapter goes beyond --gpu-memory-utilization. A lower --max-model-len would leave it room.")
 
     def held_by(self, runner: ModelRunner) -> int:
         """The rest of its cache does not count, since a load may take that as it is."""
         claim = self._claims[runner]
-        return claim.weight_bytes + claim.least * claim.page_bytes
+        return claim.weight_bytes + claim.adapter_bytes + claim.least * claim.page_bytes
 
     def reclaim(self) -> None:
         gc.collect()
@@ -97,14 +128,19 @@ class GpuMemory:
         return sum(claim.least * claim.page_bytes for claim in self._claims.values())
 
     def _for_caches(self) -> int:
-        """Bytes, counting those that the caches hold now. Steps take turns, so only the largest needs room."""
+        """Bytes, counting those that the caches hold now."""
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         unused = min(free, int(total * self._utilization) - torch.cuda.memory_reserved())
         held = sum(runner.pool.pages * claim.page_bytes for runner, claim in self._claims.items())
-        return unused + held - max((claim.step_bytes for claim in self._claims.values()), default=0)
+        for_adapters = sum(max(0, claim.adapter_room - claim.adapter_bytes) for claim in self._claims.values())
+        return unused + held - for_adapters - self._step_bytes()
 
-    def _divide(self, incoming_weights: int | None = None) -> None:
+    def _step_bytes(self) -> int:
+        """Steps take turns, so only the largest needs room."""
+        return max((claim.step_bytes for claim in self._claims.values()), default=0)
+
+    def _divide(self, incoming_weights: int | None = None, may_grow: bool = True) -> None:
         claims = list(self._claims.items())
         bounds: list[tuple[float, float]] = [(c.least * c.page_bytes, c.most * c.page_bytes) for _, c in claims]
         if incoming_weights is not None:
@@ -115,7 +151,7 @@ class GpuMemory:
         ]
         for runner, claim, pages in sorted(changes, key=lambda change: change[2] > change[0].pool.pages):
             held = runner.pool.pages
-            if held < claim.least or not held <= pages <= held * _WORTH_GROWING:
+            if held < claim.least or pages < held or (may_grow and pages > held * _WORTH_GROWING):
                 _resize(runner, pages, claim.least)
 
 

@@ -36,11 +36,12 @@ def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return free
 
 
-def useful_pages(config: EngineConfig, max_length: int, page_size: int) -> int:
+def useful_pages(config: EngineConfig, runner: ModelRunner) -> int:
     """As many as were asked for, or else enough for a whole context for every running sequence."""
+    page_size = runner.model.backend.page_size
     if config.kv_cache_tokens:
         return -(-config.kv_cache_tokens // page_size)
-    return config.max_num_seqs * -(-max_length // page_size)
+    return (config.max_num_seqs or runner.metadata.max_sequences) * -(-runner.model.max_length // page_size)
 
 
 class HostMemory:
@@ -68,7 +69,7 @@ class HostMemory:
     def admit(self, runner: ModelRunner, heaviest_step: Callable[[], object], config: EngineConfig) -> None:
         available = self._available() - runner.state_bytes
         context, page_size = runner.model.max_length, runner.model.backend.page_size
-        pages = needed = useful_pages(config, context, page_size)
+        pages = needed = useful_pages(config, runner)
         if config.kv_cache_tokens is None:
             needed = -(-min(context, SHORTEST_CONTEXT) // page_size)
             pages = max(needed, min(int(available * config.kv_memory_fraction) // runner.page_bytes, pages))
@@ -77,6 +78,9 @@ class HostMemory:
             raise _no_room(f"A KV cache of {tokens} tokens needs", needed * runner.page_bytes, available)
         runner.allocate(pages)
         self._weight_bytes[runner], self._incoming_weight_bytes = self._incoming_weight_bytes, 0
+
+    def admit_adapter(self, runner: ModelRunner, size: int, others: int, slots: int) -> None:
+        """A cache takes only a fraction of the free memory, so it has nothing to give up."""
 
     def held_by(self, runner: ModelRunner) -> int:
         return self._weight_bytes[runner] + runner.pool.pages * runner.page_bytes + runner.state_bytes

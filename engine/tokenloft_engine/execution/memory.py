@@ -34,6 +34,9 @@ class DeviceMemory(Protocol):
     def admit(self, runner: ModelRunner, heaviest_step: Callable[[], object], config: EngineConfig) -> None:
         """Gives a runner its caches."""
 
+    def admit_adapter(self, runner: ModelRunner, size: int, others: int, slots: int) -> None:
+        """Before one of a model's `slots` takes `size` bytes, beside `others` in the rest. May raise AdapterError."""
+
     def held_by(self, runner: ModelRunner) -> int:
         """About how many more bytes a later load could have if this runner's engine were dropped."""
 

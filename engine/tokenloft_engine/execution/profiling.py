@@ -8,7 +8,7 @@ from tokenloft_engine.sampling_params import SamplingParams
 from tokenloft_engine.scheduling.sequence import Chunk, Sequence
 from tokenloft_engine.text.tokenizer import Tokenizer
 
-_MOST_MEMORY = SamplingParams(top_p=0.5, logprobs=20)  # sorts each row of logits, and keeps a copy of it
+_MOST_MEMORY = SamplingParams(top_p=0.5, logprobs=20)  # samples in float32, and keeps a copy of each row of logits
 
 
 def heaviest_step(runner: ModelRunner, tokenizer: Tokenizer) -> ScheduledChunks:
@@ -19,7 +19,8 @@ def heaviest_step(runner: ModelRunner, tokenizer: Tokenizer) -> ScheduledChunks:
         length = 1 + min(spare, model.max_length - 1)
         spare -= length - 1
         sequence = Sequence(Request(str(number), (0,) * length, _MOST_MEMORY, embed=not model.generates), max_tokens=1)
-        sequence.pages, sequence.adapter_slot = [0] * runner.pool.pages_for(length), int(model.generates)
+        sequence.pages.extend([0] * runner.pool.pages_for(length))
+        sequence.adapter_slot = int(model.generates)
         sequence.state_slots = None, 0
         work.append((Chunk(sequence, 0, length), Generation(sequence, tokenizer)))
     return work

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from tokenloft_engine.config import EngineConfig
+import torch
+
+from tokenloft_engine.config import DEFAULT_SEQUENCES, EngineConfig
 from tokenloft_engine.execution.runner import state_bytes
 from tokenloft_engine.models.protocol import Model
 from tokenloft_engine.scheduling.costs import attention_cost
@@ -20,11 +22,21 @@ class StepSizes(NamedTuple):
     attention_cost: float  # a token's extra work for each position before it
 
 
+def default_sizes(device: torch.device) -> tuple[int, int]:
+    """The sequences and the tokens of a step."""
+    if device.type == "cpu":
+        return DEFAULT_SEQUENCES, 256  # a larger step only makes running streams wait longer
+    # The memory for a step's logits and activations comes out of the cache, of which a small GPU has little.
+    gibibytes = torch.cuda.mem_get_info()[1] / 2**30 if device.type == "cuda" else 0
+    return (1024, 8192) if gibibytes >= 70 else (256, 4096) if gibibytes >= 36 else (DEFAULT_SEQUENCES, 2048)
+
+
 def step_sizes(model: Model, config: EngineConfig) -> StepSizes:
     on_cpu = model.backend.device.type == "cpu"
-    # On a CPU, a larger step only makes running streams wait longer. An encoder's sequences are whole in one step.
-    tokens = max(config.max_num_batched_tokens or (256 if on_cpu else 2048), 0 if model.causal else model.max_length)
-    sequences, state_slots = max_running_for(config.max_num_seqs, tokens), 0
+    sequences, tokens = default_sizes(model.backend.device)
+    # An encoder's sequences are whole in one step.
+    tokens = max(config.max_num_batched_tokens or tokens, 0 if model.causal else model.max_length)
+    sequences, state_slots = max_running_for(config.max_num_seqs or sequences, tokens), 0
     if size := state_bytes(model):
         affordable = config.state_cache_bytes // size
         sequences = min(sequences, max(1, (affordable - _SAVED_STATES) // 2))

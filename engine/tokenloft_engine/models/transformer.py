@@ -105,7 +105,7 @@ class Transformer(Layer):
         batch, backend, width = replace(batch, stock=True), self.backend, self.shape.hidden_size
         layers = backend.capture(partial(self.run_layers, batch=batch), width, batch.metadata)
         early_layers: Forward = partial(self.run_early_layers, batch=batch)
-        if self.generates and not backend.graphs:  # graphs hold only decode steps, in which every row is read
+        if self.generates and not backend.graphs:  # a step that is small enough for graphs computes every row
             early_layers = backend.capture(early_layers, width, batch.metadata)
         return Pass(
             batch,

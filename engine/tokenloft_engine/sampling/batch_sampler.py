@@ -90,8 +90,8 @@ class _RandomChoice:
             weights = self._filter(self._backend.probabilities(logits, self._truncation))
             return torch.from_numpy(np.array(self._backend.sample(weights, self._quantiles), np.int32))
         *settings, quantiles = (ticket() for ticket in self._settings)
-        weights = sampling.probabilities(logits, *settings, ranks=sampling.needs_ranking(self._truncation))
-        return sampling.sample(self._filter(weights), quantiles).int()
+        sampler = sampling.sampler_of(self._backend)
+        return sampler.sample(self._filter(sampler.probabilities(logits, *settings)), quantiles).int()
 
     def _filter(self, weights: Tensor) -> Tensor:
         for row, keeps, setting in self._filters:

@@ -3,6 +3,7 @@
 A program takes one KV head and a tile of queries. The query heads that share that KV head are rows of the same tile,
 so keys and values are read once for all of them. Sequences with several new tokens are tiled along their queries.
 Those with one would leave most of the GPU idle, so their keys are split between programs, and the parts are merged.
+The grid of a graph is fixed, so the kernel itself shares its programs out, in proportion to the contexts' lengths.
 """
 
 import math
@@ -16,14 +17,16 @@ from torch import Tensor
 from tokenloft_kernels.backend import AttentionSpec, KVCache
 from tokenloft_kernels.metadata import AttentionMetadata
 
-MAX_HEAD_SIZE = 256
-_MAX_SPLITS = 32
+MAX_HEAD_SIZE = 512
+_MAX_SPLITS = tl.constexpr(32)
+_LEAST_SHARE = tl.constexpr(128)  # keys; fewer are not worth a program and a merge
+_PROGRAMS_PER_PROCESSOR = 4
 _NO_WINDOW = 1 << 30
 
 
 @triton.jit
 def find_tile(
-    query_starts: tl.tensor, sequences: tl.tensor, tile: tl.tensor, group: tl.constexpr, tile_rows: tl.constexpr
+    query_starts: tl.tensor, sequences: tl.tensor, tile: tl.tensor, group: tl.constexpr, tile_rows: tl.tensor
 ) -> tl.tensor:
     """The tile's sequence and first row. Sequence s starts at tile (rows before it) // tile_rows + s."""
     low, high = tile * 0, sequences
@@ -34,22 +37,36 @@ def find_tile(
     return low, (tile - tl.load(query_starts + low) * group // tile_rows - low) * tile_rows
 
 
-@triton.jit(do_not_specialize=["table_stride", "sequences", "window"])
+@triton.jit
+def _share(context_starts: tl.tensor, sequences: tl.tensor, spare_programs: tl.tensor) -> tl.tensor:
+    """The keys for each program. As tiles of this size, all contexts fit `sequences + spare_programs` programs."""
+    return tl.load(context_starts + sequences) // spare_programs + 1
+
+
+@triton.jit
+def _count_splits(length: tl.tensor, window: tl.tensor, share: tl.tensor) -> tl.tensor:
+    worthwhile = (tl.minimum(length, window) - 1) // _LEAST_SHARE + 1
+    return tl.minimum(tl.minimum((length - 1) // share + 1, worthwhile), _MAX_SPLITS)
+
+
+@triton.jit(do_not_specialize=["table_stride", "sequences", "window", "spare_programs"])
 def _attend(
     queries: tl.tensor,
     keys: tl.tensor,  # [pages, page_size, kv_heads, head_size], as are the values
     values: tl.tensor,
     query_starts: tl.tensor,
-    context_lengths: tl.tensor,
+    context_starts: tl.tensor,
     page_table: tl.tensor,
     lookahead: tl.tensor,  # this and the next may be None
     sinks: tl.tensor,
-    out: tl.tensor,  # [tokens, heads, head_size], or when splitting [sequences, heads, splits, head_size]
-    log_totals: tl.tensor,  # [sequences, heads, splits] when splitting, else None
+    out: tl.tensor,  # [tokens, heads, head_size]
+    parts: tl.tensor,  # [programs, heads, head_size] for sequences with one new token, or None for the others
+    log_totals: tl.tensor,  # [programs, heads], or None likewise
     query_stride: tl.tensor,
     table_stride: tl.tensor,
     sequences: tl.tensor,
     window: tl.tensor,
+    spare_programs: tl.tensor,
     scale: tl.tensor,  # for powers of 2, not of e
     kv_heads: tl.constexpr,
     group: tl.constexpr,
@@ -61,20 +78,24 @@ def _attend(
     tile_rows: tl.constexpr,
     tile_keys: tl.constexpr,
 ) -> None:
-    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    if log_totals is None:
-        sequence, first_row = find_tile(query_starts, sequences, tl.program_id(0), group, tile_rows)
+    program, kv_head = tl.program_id(0), tl.program_id(1)
+    if parts is None:
+        sequence, first_row = find_tile(query_starts, sequences, program, group, tile_rows)
     else:
-        sequence, first_row = tl.program_id(0), 0
+        share, first_row = _share(context_starts, sequences, spare_programs), 0
+        sequence, keys_before = find_tile(context_starts, sequences, program, 1, share)
     first_token = tl.load(query_starts + sequence)
     count = tl.load(query_starts + sequence + 1) - first_token
-    if log_totals is None:
+    length = tl.load(context_starts + sequence + 1) - tl.load(context_starts + sequence)
+    if parts is None:
+        split, splits = program * 0, 1
         if (count == 1) | (first_row >= count * group):
             return
-    elif count != 1:
-        return
+    else:
+        split, splits = keys_before // share, _count_splits(length, window, share)
+        if (count != 1) | (split >= splits):
+            return
 
-    length = tl.load(context_lengths + sequence)
     rows, features = first_row + tl.arange(0, tile_rows), tl.arange(0, padded_size)[None, :]
     tokens, heads = (first_token + rows // group).to(tl.int64), kv_head * group + rows % group
     positions = length - count + rows // group
@@ -90,9 +111,9 @@ def _attend(
     if lookahead is not None:
         last_seen += tl.load(lookahead + tokens, rows < count * group, 0)
         end = tl.minimum(length, tl.max(last_seen, 0) + 1)
-    share = ((end - start - 1) // (splits * tile_keys) + 1) * tile_keys
-    start += split * share
-    end = tl.minimum(end, start + share)
+    own_keys = ((end - start - 1) // (splits * tile_keys) + 1) * tile_keys
+    start += split * own_keys
+    end = tl.minimum(end, start + own_keys)
 
     best = tl.full([tile_rows], -1e30, tl.float32)  # finite, so that a row that has seen no key yet stays a number
     total = tl.full([tile_rows], 0, tl.float32)
@@ -122,31 +143,35 @@ def _attend(
         mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee")
 
     total = tl.where(total == 0, 1, total)  # a split with no keys: its `best` gives it no weight in the merge
-    if log_totals is None:
-        targets = tokens * kv_heads * group + heads
-    else:
-        targets = (sequence * kv_heads * group + heads) * splits + split
-        tl.store(log_totals + targets, best + tl.log2(total), rows < group)
-    tl.store(out + targets[:, None] * head_size + features, mixed / total[:, None], inside)
+    mixed /= total[:, None]
+    if parts is not None:
+        targets = program * kv_heads * group + heads
+        tl.store(log_totals + targets, best + tl.log2(total), (rows < group) & (splits > 1))
+        tl.store(parts + targets[:, None] * head_size + features, mixed, inside & (splits > 1))
+        inside = inside & (splits == 1)
+    tl.store(out + (tokens * kv_heads * group + heads)[:, None] * head_size + features, mixed, inside)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["window", "spare_programs"])
 def _merge(
     parts: tl.tensor,
     log_totals: tl.tensor,
     query_starts: tl.tensor,
+    context_starts: tl.tensor,
     out: tl.tensor,
-    splits: tl.tensor,
+    window: tl.tensor,
+    spare_programs: tl.tensor,
     head_size: tl.constexpr,
     padded_size: tl.constexpr,
-    max_splits: tl.constexpr,
 ) -> None:
     sequence, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    token = tl.load(query_starts + sequence).to(tl.int64)
-    if tl.load(query_starts + sequence + 1) - token != 1:
+    token, keys_before = tl.load(query_starts + sequence).to(tl.int64), tl.load(context_starts + sequence)
+    share = _share(context_starts, tl.num_programs(0), spare_programs)
+    splits = _count_splits(tl.load(context_starts + sequence + 1) - keys_before, window, share)
+    if (tl.load(query_starts + sequence + 1) - token != 1) | (splits == 1):
         return
-    split, features = tl.arange(0, max_splits), tl.arange(0, padded_size)
-    sources = (sequence * heads + head) * splits + split
+    split, features = tl.arange(0, _MAX_SPLITS), tl.arange(0, padded_size)
+    sources = (keys_before // share + sequence + split) * heads + head
     logs = tl.load(log_totals + sources, split < splits, float("-inf"))
     weights = tl.exp2(logs - tl.max(logs, 0))
     inside = (split < splits)[:, None] & (features < head_size)[None, :]
@@ -162,47 +187,46 @@ class _Tile(NamedTuple):
 
 
 # By the bytes in a padded head. All fit the 99 KiB of shared memory that the smallest Ampere GPUs give a program.
-_PREFILL_TILES = {128: _Tile(128, 64, 8), 256: _Tile(128, 64, 8), 512: _Tile(64, 32, 4)}
+_PREFILL_TILES = {128: _Tile(128, 64, 8), 256: _Tile(128, 64, 8), 512: _Tile(64, 32, 4), 1024: _Tile(16, 16, 4)}
 _FLOAT32_TILE = _Tile(16, 16, 4)  # exact float32 products do not use the matrix units, and large tiles spill
 
 
 def attend(
-    queries: Tensor, cache: KVCache, spec: AttentionSpec, metadata: AttentionMetadata, processors: int
+    queries: Tensor,
+    cache: KVCache,
+    spec: AttentionSpec,
+    metadata: AttentionMetadata,
+    processors: int,
+    prompts: Tensor | None = None,
 ) -> Tensor:
-    """[tokens, heads * head_size] over a cache that already holds this step's keys and values."""
+    """[tokens, heads * head_size] over a cache that already holds this step's keys and values.
+
+    `prompts` is such a result in which another kernel has computed the sequences with several new tokens. It is
+    completed in place.
+    """
     sequences = len(queries) if metadata.decoding else metadata.sequences  # padding counts
     group, padded_size = spec.heads // spec.kv_heads, max(16, triton.next_power_of_2(spec.head_size))
     tile = _FLOAT32_TILE if queries.dtype == torch.float32 else _PREFILL_TILES[max(128, padded_size * 2)]
-    out = queries.new_empty(queries.shape)
+    out = queries.new_empty(queries.shape) if prompts is None else prompts
+    starts = metadata.query_starts, metadata.context_starts
     lookahead = metadata.lookahead if metadata.looks_ahead else None
     soft_cap = spec.soft_cap and spec.soft_cap * math.log2(math.e)
+    window = spec.window if spec.window and spec.causal else _NO_WINDOW
+    spare = triton.cdiv(_PROGRAMS_PER_PROCESSOR * processors, spec.kv_heads)
 
-    def launch(grid: tuple[int, ...], target: Tensor, log_totals: Tensor | None, tile: _Tile) -> None:
-        tensors = (
-            queries,
-            *cache,
-            metadata.query_starts,
-            metadata.context_lengths,
-            metadata.page_table,
-            lookahead,
-            spec.sinks,
-            target,
-            log_totals,
-        )
-        window = spec.window if spec.window and spec.causal else _NO_WINDOW
-        numbers = queries.stride(0), metadata.page_table.stride(0), sequences, window, spec.scale * math.log2(math.e)
+    def launch(programs: int, tile: _Tile, parts: Tensor | None = None, log_totals: Tensor | None = None) -> None:
+        tensors = queries, *cache, *starts, metadata.page_table, lookahead, spec.sinks, out, parts, log_totals
+        strides = queries.stride(0), metadata.page_table.stride(0)
+        numbers = *strides, sequences, window, spare, spec.scale * math.log2(math.e)
         shape = spec.kv_heads, group, spec.head_size, metadata.page_size, spec.causal, soft_cap, padded_size
-        _attend[grid](*tensors, *numbers, *shape, tile.rows, tile.keys, num_warps=tile.warps, num_stages=3)
+        options = {"num_warps": tile.warps, "num_stages": 3 if padded_size <= 256 else 2}
+        _attend[programs, spec.kv_heads](*tensors, *numbers, *shape, tile.rows, tile.keys, **options)
 
-    if not metadata.decoding:
-        launch((len(queries) * group // tile.rows + sequences, spec.kv_heads), out, None, tile)
+    if prompts is None and not metadata.decoding:
+        launch(len(queries) * group // tile.rows + sequences, tile)
     if metadata.shortest_span == 1:
-        # Not from the contexts' lengths, which a graph cannot follow.
-        splits = min(_MAX_SPLITS, triton.cdiv(4 * processors, sequences * spec.kv_heads))
-        parts = queries.new_empty(sequences, spec.heads, splits, spec.head_size, dtype=torch.float32)
+        parts = queries.new_empty(sequences + spare, spec.heads, spec.head_size, dtype=torch.float32)
         log_totals = parts.new_empty(parts.shape[:-1])
-        rows = max(16, triton.next_power_of_2(group))
-        launch((sequences, spec.kv_heads, splits), parts, log_totals, _Tile(rows, tile.keys, 4))
-        sizes = spec.head_size, padded_size, _MAX_SPLITS
-        _merge[sequences, spec.heads](parts, log_totals, metadata.query_starts, out, splits, *sizes)
+        launch(len(parts), _Tile(max(16, triton.next_power_of_2(group)), tile.keys, 4), parts, log_totals)
+        _merge[sequences, spec.heads](parts, log_totals, *starts, out, window, spare, spec.head_size, padded_size)
     return out

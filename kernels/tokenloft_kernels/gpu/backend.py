@@ -1,6 +1,7 @@
 """The kernel interface on Triton kernels. Products on float weights are torch's own."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,11 +22,12 @@ from tokenloft_kernels.backend import (
     Routing,
 )
 from tokenloft_kernels.formats import MixedWeight, Weight, concatenate
-from tokenloft_kernels.gpu import attention, experts, lora, quantized, rows
-from tokenloft_kernels.gpu.graphs import DecodeGraphs
+from tokenloft_kernels.gpu import attention, experts, lora, quantized, rows, sampling
+from tokenloft_kernels.gpu.graphs import StepGraphs, between_graphs
 from tokenloft_kernels.metadata import AttentionMetadata
 from tokenloft_kernels.quantize import quantized as rounded
 from tokenloft_kernels.reference import ReferenceBackend
+from tokenloft_kernels.sampling import DeviceSampler
 
 INTERPRETED = not isinstance(rows._store, JITFunction)  # Triton reads TRITON_INTERPRET as it defines a kernel
 
@@ -33,6 +35,7 @@ INTERPRETED = not isinstance(rows._store, JITFunction)  # Triton reads TRITON_IN
 class TritonBackend(ReferenceBackend):
     name = "triton"
     needs_check = True
+    device_sampler = DeviceSampler(sampling.probabilities, sampling.sample)
 
     def __init__(self, device: torch.device, dtype: torch.dtype, page_size: int = 16) -> None:
         super().__init__(device, dtype, page_size)
@@ -40,7 +43,9 @@ class TritonBackend(ReferenceBackend):
             raise BackendError("it needs a CUDA device. To check it on a CPU, slowly, set TRITON_INTERPRET=1")
         if INTERPRETED and dtype == torch.bfloat16:
             raise BackendError("Triton's interpreter cannot multiply bfloat16, so use float16 or float32")
-        self.queues_work, self.graphs = True, not (INTERPRETED and device.type == "cuda")
+        if INTERPRETED and device.type == "cuda":  # it would follow the adapters' addresses into the host's memory
+            raise BackendError("Triton's interpreter runs only on --device cpu, so unset TRITON_INTERPRET")
+        self.queues_work = self.graphs = True
         self.processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
     def pack_exactly(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
@@ -95,7 +100,7 @@ class TritonBackend(ReferenceBackend):
         _, first = parts[0]
         assert isinstance(first, lora.StackedLoraSlots)
         stack = first.stack
-        x, out = self._input(x, stack.down.shape[-1]), self._output(out, stack.starts[-1])
+        x, out = self._input(x, stack.inputs), self._output(out, stack.starts[-1])
         lora.add_loras(x, out, stack, slots, self.processors)
 
     def norm(self, x: Tensor, spec: NormSpec, slots: Tensor | None = None, out: Tensor | None = None) -> Tensor:
@@ -119,7 +124,8 @@ class TritonBackend(ReferenceBackend):
     def attend(self, qkv: Tensor, cache: KVCache, spec: AttentionSpec, metadata: AttentionMetadata) -> Tensor:
         qkv, width = self._input(qkv, (spec.heads + 2 * spec.kv_heads) * spec.head_size), spec.heads * spec.head_size
         rows.store(qkv[:, width:], metadata.slot_mapping, cache)
-        return self._attend_to_cache(qkv[:, :width], cache, spec, metadata)
+        attend = partial(self._attend_to_cache, cache=cache, spec=spec, metadata=metadata)
+        return between_graphs(attend, qkv[:, :width])
 
     def mix_experts(
         self, x: Tensor, routing: Routing, up: Experts, down: Experts, gate: Activation | Forward
@@ -134,7 +140,7 @@ class TritonBackend(ReferenceBackend):
         return experts.grouped_linear(self._input(x, layer.inputs), layer, pairs)
 
     def capture(self, forward: Forward, width: int, metadata: AttentionMetadata) -> Forward:
-        return DecodeGraphs(forward, width, metadata, self.device, self.dtype) if self.graphs else forward
+        return StepGraphs(forward, width, metadata, self.device, self.dtype) if self.graphs else forward
 
     def _attend_to_cache(
         self, queries: Tensor, cache: KVCache, spec: AttentionSpec, metadata: AttentionMetadata

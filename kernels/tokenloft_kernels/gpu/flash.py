@@ -1,88 +1,122 @@
-"""The Triton back end with FlashAttention for its attention: the flash-attn package, or else the copy in torch."""
+"""The Triton back end with FlashAttention for prompts.
+
+Sequences with one new token stay with our split-KV kernel. FlashAttention 2 sizes its splits from the width of the page
+table and not from the real lengths, and FlashAttention 4 does not split at all on Hopper.
+"""
 
 import importlib
 import inspect
 import logging
-from types import ModuleType
+from collections.abc import Callable
+from enum import Enum
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tokenloft_kernels.backend import AttentionSpec, BackendError, KVCache
+from tokenloft_kernels.gpu import attention
 from tokenloft_kernels.gpu.backend import TritonBackend
 from tokenloft_kernels.metadata import AttentionMetadata
 
 logger = logging.getLogger(__name__)
-PAGE_SIZE = 256  # the least that FlashAttention takes
+# The largest head that flash-attn-4 takes on small pages, by the major compute capability: Hopper, then Blackwell.
+_FLASH_4_HEADS = {9: 256, 10: 128, 11: 128}
+
+
+class Source(Enum):
+    """Its module, its function, and an argument that only the versions which we can use have."""
+
+    FLASH_4 = "flash_attn.cute", "flash_attn_varlen_func", "max_seqlen_q"
+    FLASH_2 = "flash_attn", "flash_attn_varlen_func", "block_table"
+    TORCH = "torch.nn.attention.varlen", "varlen_attn", "num_splits"  # a copy of FlashAttention 2
 
 
 class FlashBackend(TritonBackend):
     name = "flash"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, capability: int = 8) -> None:
+        """`capability` is the GPU's major compute capability."""
         if dtype not in (torch.float16, torch.bfloat16):
             raise BackendError("FlashAttention takes only float16 and bfloat16")
-        super().__init__(device, dtype, PAGE_SIZE)
-        self.package = _import_package()
-        self._bundled = None if self.package else _import_bundled()
-
-    def allocate_cache(self, pages: int, spec: AttentionSpec) -> KVCache:
-        if spec.head_size % 8:
-            raise BackendError(f"it takes heads whose size is a multiple of 8, not {spec.head_size}")
-        return super().allocate_cache(pages, spec)
+        self.source, self._varlen = _find(capability)
+        is_4 = self.source is Source.FLASH_4
+        super().__init__(device, dtype, 16 if is_4 else 256)  # FlashAttention 2 takes no smaller pages
+        self._head_sizes = range(16, _FLASH_4_HEADS[capability] + 1, 16) if is_4 else range(8, 257, 8)
+        # Version 2 does not use the matrix instructions of Hopper and Blackwell, as Triton does. And for torch's copy,
+        # which nobody chose to install, we do not give up the small pages.
+        self.is_preferred = is_4 or (self.source is Source.FLASH_2 and capability not in _FLASH_4_HEADS)
 
     def _attend_to_cache(
         self, queries: Tensor, cache: KVCache, spec: AttentionSpec, metadata: AttentionMetadata
     ) -> Tensor:
-        if spec.soft_cap or spec.sinks is not None or metadata.looks_ahead:  # not every FlashAttention has these
-            return super()._attend_to_cache(queries, cache, spec, metadata)
-        sequences = len(queries) if metadata.decoding else metadata.sequences  # padding counts
-        queries, table = queries.unflatten(1, (spec.heads, spec.head_size)), metadata.page_table[:sequences]
-        lengths = metadata.context_lengths[:sequences]
-        starts = metadata.query_starts[: sequences + 1], metadata.context_starts[: sequences + 1]
-        # An upper bound on the keys will do, and unlike the true maximum it holds for every replay of a graph.
-        longest = metadata.longest_span, table.shape[1] * self.page_size
-        # FlashAttention counts the keys on each side of a query, without the query's own.
-        window = (spec.window - 1, 0) if spec.causal and spec.window else (-1, -1)
+        prompts = None
+        if not (metadata.decoding or metadata.looks_ahead) and self._takes(spec):
+            heads = queries.unflatten(1, (spec.heads, spec.head_size))
+            prompts = self._attend_prompts(heads, cache, spec, metadata).flatten(1).contiguous()
+        return attention.attend(queries, cache, spec, metadata, self.processors, prompts)
 
-        if self.package:
-            options = {"softmax_scale": spec.scale, "causal": spec.causal, "window_size": window, "block_table": table}
-            if metadata.decoding:  # this entry point splits the keys between programs for every model
-                out = self.package.flash_attn_with_kvcache(queries[:, None], *cache, cache_seqlens=lengths, **options)
-            else:
-                out = self.package.flash_attn_varlen_func(queries, *cache, *starts, *longest, **options)
+    def _takes(self, spec: AttentionSpec) -> bool:
+        is_plain = not spec.soft_cap and spec.sinks is None
+        return spec.head_size in self._head_sizes and (is_plain or self.source is Source.FLASH_4)
+
+    def _attend_prompts(
+        self, queries: Tensor, cache: KVCache, spec: AttentionSpec, metadata: AttentionMetadata
+    ) -> Tensor:
+        """[tokens, heads, head_size], in which the rows of sequences with one new token mean nothing."""
+        sequences = metadata.sequences
+        table, lengths = metadata.page_table[:sequences], metadata.prompt_lengths[:sequences]
+        starts = metadata.query_starts[: sequences + 1], metadata.prompt_starts[: sequences + 1]
+        longest = metadata.longest_span, metadata.longest_context
+        # FlashAttention counts the keys on each side of a query, without the query's own.
+        window = (spec.window - 1, 0) if spec.causal and spec.window else None
+        out: Tensor
+        if self.source is Source.FLASH_4:
+            out, _ = self._varlen(
+                queries,
+                *cache,
+                cu_seqlens_q=starts[0],
+                max_seqlen_q=longest[0],
+                max_seqlen_k=longest[1],
+                seqused_k=lengths,
+                page_table=table,
+                softmax_scale=spec.scale,
+                causal=spec.causal,
+                window_size=window or (None, None),
+                learnable_sink=spec.sinks,
+                softcap=spec.soft_cap or 0.0,
+            )
+        elif self.source is Source.FLASH_2:
+            options = {"softmax_scale": spec.scale, "causal": spec.causal, "window_size": window or (-1, -1)}
+            out = self._varlen(queries, *cache, *starts, *longest, block_table=table, **options)
         else:
-            assert self._bundled
-            out = self._bundled.varlen_attn(
+            out = self._varlen(
                 queries,
                 *cache,
                 *starts,
                 *longest,
                 scale=spec.scale,
-                window_size=(window[0], 0) if spec.causal else window,
+                window_size=window or (-1, 0 if spec.causal else -1),  # it has no other way to say causal
                 enable_gqa=True,
                 seqused_k=lengths,
                 block_table=table,
                 num_splits=1,  # with more, only the first sequence's rows are written: pytorch/pytorch#194167
             )
-        return torch.flatten(out, 1)
+        return out
 
 
-def _import_package() -> ModuleType | None:
-    try:
-        package = importlib.import_module("flash_attn")
-    except ImportError as error:
-        if error.name != "flash_attn":  # usually a build for another version of torch
-            logger.warning("flash-attn is installed but cannot be imported: %s", error)
-        return None
-    return package if hasattr(package, "flash_attn_with_kvcache") else None  # FlashAttention 4 shares the name
-
-
-def _import_bundled() -> ModuleType:
-    try:
-        bundled = importlib.import_module("torch.nn.attention.varlen")
-        if {"block_table", "num_splits", "enable_gqa"} <= inspect.signature(bundled.varlen_attn).parameters.keys():
-            return bundled
-    except ImportError:
-        pass
-    raise BackendError(f"it needs the flash-attn package, or torch 2.12 or later in place of {torch.__version__}")
+def _find(capability: int) -> tuple[Source, Callable[..., Any]]:
+    for source in Source:
+        module, name, argument = source.value
+        if source is Source.FLASH_4 and capability not in _FLASH_4_HEADS:
+            continue
+        try:
+            function = getattr(importlib.import_module(module), name, None)
+        except Exception as error:  # a build for another torch or CUDA fails in many ways
+            if not (isinstance(error, ModuleNotFoundError) and module.startswith(str(error.name))):
+                logger.warning("%s is installed but cannot be imported: %s", module, error)
+            continue
+        if function and argument in inspect.signature(function).parameters:
+            return source, function
+    needs = "flash-attn-4 on Hopper or Blackwell, flash-attn 2, or torch 2.12 or later"
+    raise BackendError(f"it needs {needs} in place of {torch.__version__}")

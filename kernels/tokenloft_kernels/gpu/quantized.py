@@ -59,14 +59,14 @@ def pack(weight: IntWeight | Fp8Weight, bias: Tensor | None, device: torch.devic
         "depth": min(group, _DEEPEST_TILE),
     }
     assert tensors[0] is not None
-    return QuantizedMatrix(
-        tensors[0], bias, *weight.shape, tensors, constants, None if order is None else order.to(device)
-    )
+    outputs, inputs = weight.shape
+    order = None if order is None else order.to(device)
+    return QuantizedMatrix(tensors[0], bias, outputs, inputs, tensors, constants, order)
 
 
 def _side_by_side(fields: Tensor, bits: int) -> Tensor:
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=fields.device)
-    return (fields.unflatten(1, (-1, len(shifts))) << shifts).sum(2, dtype=torch.uint8)
+    return (torch.unflatten(fields, 1, (-1, len(shifts))) << shifts).sum(2, dtype=torch.uint8)
 
 
 @triton.jit

@@ -63,7 +63,7 @@ ENGINE_FLAGS = [
     _engine("speculative-tokens", int, "The most tokens to guess ahead by prompt lookup; 0 is off."),
     _engine("attention-backend", str, "auto, cpu, reference, triton or flash."),
     _engine("max-model-len", token_count, "Caps every model's context; a shorter one keeps its own."),
-    _engine("max-num-seqs", int, "Sequences that a model runs at once."),
+    _engine("max-num-seqs", int, "Sequences that a model runs at once: by default 128, or more on a large GPU."),
     _engine("max-num-batched-tokens", token_count, "Tokens that one step computes. The default depends on the device."),
     _engine("kv-cache-tokens", int, "Each model's KV cache. By default it is sized from the free memory."),
     _engine("gpu-memory-utilization", float, "The share of the GPU's memory that all models together may take."),

@@ -27,6 +27,7 @@ from tokenloft_apps.registry.runtime import Options, Runtime
 from tokenloft_apps.registry.services import declare_flag_model
 from tokenloft_apps.registry.supervisor import Supervisor
 from tokenloft_engine import ModelError
+from tokenloft_engine.config import DEFAULT_SEQUENCES
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +61,8 @@ class Service:
         sys.setswitchinterval(0.001)  # the longest that a step waits for the GIL, each time, beside a busy event loop
         await _write_patiently(partial(welcome, self._flags, self._runtime.catalog.default))
         self._runtime.started = True
-        self._batches = BatchDispatcher(self._runtime, max_running_lines=self._config.engine.max_num_seqs)
+        lines = self._config.engine.max_num_seqs or DEFAULT_SEQUENCES
+        self._batches = BatchDispatcher(self._runtime, max_running_lines=lines)
         self._trainer.start()
 
     def drain(self) -> None:
