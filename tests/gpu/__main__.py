@@ -1,38 +1,72 @@
-"""Tests the kernels and the engine on this machine's GPU, and then benchmarks them.
+"""Tests and benchmarks the kernels, the engine and the server on this machine's GPU, in parts.
 
-Run it in a checkout. Nothing has to be installed from it, and it needs neither Django nor a network.
+Run it in a checkout. Nothing has to be installed from it, it needs no network, and only the part `http` needs Django.
 """
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+SECONDS = 570  # for a part, so that one fits a command that may take ten minutes
+# The most telling first. A list names files of tests, and a string a part of benchmarks/gpu.py.
+PARTS = {
+    "first": ["selfcheck", "sampling", "meta"],
+    "core": "core",
+    "engine": ["equivalence"],
+    "workloads": "workloads",
+    "http": "http",
+    "attention": ["attention", "variants"],
+    "steps": ["overlap", "memory", "rows"],
+    "quantized": ["quantized"],
+    "kernels": "kernels",
+}
+
+
+def command_for(part, selection, benchmark_arguments):
+    if isinstance(part, str):
+        return ["benchmarks.gpu", "--parts", part, *benchmark_arguments]
+    # Without the project's settings for pytest, which name Django's.
+    pytest = ["pytest", "-c", os.devnull, "--rootdir", ROOT, "--confcutdir", ROOT, "-q", "-rfEs", "-k", selection]
+    return [*pytest, *(ROOT / f"tests/gpu/test_{name}.py" for name in part)]
+
+
+def passes(command):
+    """In a process of its own, so that it has the GPU to itself and a fault there spoils no other part."""
+    paths = [ROOT, *(ROOT / name for name in ("engine", "kernels", "apps", "platform")), os.environ.get("PYTHONPATH")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))), "HF_HUB_OFFLINE": "1"}
+    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    with subprocess.Popen([sys.executable, "-m", *command], env=environment) as process:
+        try:
+            return process.wait(SECONDS) in (0, 5)  # pytest's 5 means that -k selected nothing in this part
+        except subprocess.TimeoutExpired:
+            print(f"Stopped after {SECONDS} s. Triton keeps what it compiled, so a second run gets further.")
+            process.send_signal(signal.SIGINT)  # pytest then reports, and a benchmark stops its server
+        try:
+            process.wait(20)
+        except subprocess.TimeoutExpired:
+            process.kill()
+    return False
 
 
 def main():
     parser = argparse.ArgumentParser("python -m tests.gpu", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="By default all, in this order.")
     parser.add_argument("--only", choices=["tests", "benchmark"])
     parser.add_argument("-k", default="", metavar="EXPRESSION", help="Selects tests, as in pytest.")
     parser.epilog = "Other arguments go to benchmarks/gpu.py: --shapes, --attention-backend and --json."
     options, others = parser.parse_known_args()
 
-    paths = [ROOT, ROOT / "engine", ROOT / "kernels", *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths)), "HF_HUB_OFFLINE": "1"}
-    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    # Without the project's settings for pytest, which name Django's.
-    tests = ["pytest", "-c", os.devnull, "--rootdir", ROOT, "--confcutdir", ROOT, "-q", "-rfEs", "-k", options.k]
-    commands = {"tests": [*tests, ROOT / "tests/gpu"], "benchmark": ["benchmarks.gpu", *others]}
-
-    # A process each, so that the benchmark has the GPU to itself. It runs even if a test fails.
-    failed = [
-        name
-        for name, command in commands.items()
-        if options.only in (None, name) and subprocess.call([sys.executable, "-m", *command], env=environment)
-    ]
-    sys.exit(f"Failed: {' and '.join(failed)}." if failed else 0)
+    failed = []
+    for name in options.parts:
+        if options.only in (None, "benchmark" if isinstance(PARTS[name], str) else "tests"):
+            print(f"\n== {name}", flush=True)
+            if not passes(command_for(PARTS[name], options.k, others)):
+                failed.append(name)
+    sys.exit(f"Failed: {', '.join(failed)}." if failed else 0)
 
 
 if __name__ == "__main__":

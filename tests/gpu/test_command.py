@@ -4,20 +4,45 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from benchmarks import gpu
 from tests.devices import off_gpu
+from tests.gpu.__main__ import PARTS, ROOT
 
 ABSENT = ["django", "pytest_django", "channels", "msgspec", "llguidance", "jsonschema", "flash_attn", "tokenloft_apps"]
 
 
+def run(tmp_path, *arguments):
+    """What the command said, and its figures by name."""
+    command = [sys.executable, "-m", "tests.gpu", "--attention-backend", "reference", "--json", tmp_path / "figures"]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    said = subprocess.check_output([*command, *arguments], text=True, cwd=ROOT, env=environment)
+    figures = map(json.loads, (tmp_path / "figures").read_text().splitlines())
+    return said, {figure["name"]: figure["value"] for figure in figures}
+
+
+def test_the_parts_hold_every_test_for_a_gpu_and_every_benchmark():
+    files = {path.stem.removeprefix("test_") for path in Path(__file__).parent.glob("test_*.py")}
+    assert {name for part in PARTS.values() if isinstance(part, list) for name in part} == files - {
+        "command",
+        "compile",
+    }
+    assert {part for part in PARTS.values() if isinstance(part, str)} == gpu.PARTS.keys()
+
+
 @off_gpu
+@pytest.mark.slow
 def test_the_command_tests_and_benchmarks_with_only_the_engines_own_dependencies(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))")
-    command = ["-m", "tests.gpu", "-k", "test_caps or a_real_grammar", "--json", tmp_path / "figures.json"]
-    command += ["--attention-backend", "reference"]
-    options = {"cwd": Path(__file__).parents[2], "env": os.environ | {"PYTHONPATH": str(tmp_path)}}
-    said = subprocess.check_output([sys.executable, *command], text=True, **options)
-    assert "1 passed, 1 skipped" in said
+    said, figures = run(tmp_path, "-k", "test_caps", "--parts", "core", "engine", "workloads", "kernels")
+    assert "1 passed" in said
     assert "There is no CUDA device" in said
-    (figures,) = json.loads((tmp_path / "figures.json").read_text())
-    assert figures["tokenloft"].keys() > figures["transformers"].keys()
-    assert len(figures["ratios"]) == 3
+    assert gpu.TARGETS.keys() - figures.keys() == {"HTTP over the engine alone"}
+    assert {"top-p over greedy", "a new prompt each step, over none", "int4 over floats, 1 rows"} <= figures.keys()
+
+
+@off_gpu
+@pytest.mark.slow
+def test_the_whole_server_is_benchmarked_on_a_random_checkpoint(tmp_path):
+    assert run(tmp_path, "--parts", "http")[1]["HTTP over the engine alone"] > 0
