@@ -72,7 +72,7 @@ class FlashBackend(TritonBackend):
         window = (spec.window - 1, 0) if spec.causal and spec.window else None
         out: Tensor
         if self.source is Source.FLASH_4:
-            out, _ = self._varlen(
+            out = self._varlen(
                 queries,
                 *cache,
                 cu_seqlens_q=starts[0],
@@ -85,7 +85,7 @@ class FlashBackend(TritonBackend):
                 window_size=window or (None, None),
                 learnable_sink=spec.sinks,
                 softcap=spec.soft_cap or 0.0,
-            )
+            )[0]
         elif self.source is Source.FLASH_2:
             options = {"softmax_scale": spec.scale, "causal": spec.causal, "window_size": window or (-1, -1)}
             out = self._varlen(queries, *cache, *starts, *longest, block_table=table, **options)

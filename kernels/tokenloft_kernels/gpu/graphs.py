@@ -65,7 +65,7 @@ def _cuda_graph(pool: "torch.cuda._POOL_HANDLE") -> Iterator[Launches]:
 @cache
 def _capture_stream() -> torch.cuda.Stream:
     """Always the same one, since cuBLAS keeps a workspace for each stream that it has seen."""
-    return torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream()
 
 
 @contextmanager

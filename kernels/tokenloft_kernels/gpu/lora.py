@@ -175,6 +175,5 @@ def add_loras(x: Tensor, out: Tensor, stack: LoraStack, slots: Tensor, processor
     sizes = x.stride(0), inputs, max_rank, count, lanes
     _shrink[programs, splits, parts](x, slots, stack.contents, low, *sizes, _TILE, _COLUMNS)
     tensors = low, slots, stack.contents, stack.unit_starts, out
-    sizes = out.stride(0), max_rank, count, lanes
     grid = programs, triton.cdiv(max(stack.widths), _COLUMNS), parts
-    _expand[grid](*tensors, *sizes, splits, _MAX_SPLITS, stack.unit, _TILE, _COLUMNS)
+    _expand[grid](*tensors, out.stride(0), max_rank, count, lanes, splits, _MAX_SPLITS, stack.unit, _TILE, _COLUMNS)

@@ -1,8 +1,8 @@
 from django.db import migrations, models
 
 
-def _text(**options: str) -> "models.TextField[str, str]":
-    return models.TextField(blank=True, default="", db_default="", **options)
+def _text(db_column: str | None = None) -> "models.TextField[str, str]":
+    return models.TextField(blank=True, default="", db_default="", db_column=db_column)
 
 
 class Migration(migrations.Migration):
