@@ -24,14 +24,15 @@ Table = type[Model]
 
 CHUNK_ROWS = 200  # few, because a stored response can be megabytes
 
-# A backup holds every table of every app but these, which say who is running now.
-_LIVE = {table._meta.label for table in (Replica, WorkerSighting, TrainingWorkerSighting)}
+# A backup holds every table of every app but these, which say who is running now. They are known by their
+# models' names, because a model may have been in another app when the backup was made.
+_LIVE = {table._meta.model_name for table in (Replica, WorkerSighting, TrainingWorkerSighting)}
 
 
 def all_tables(registry: Apps = apps) -> list[Table]:
     """Those that a backup holds, join tables included. `registry` may be that of an earlier schema."""
     metas = (model._meta for model in registry.get_models(include_auto_created=True))
-    return [meta.model for meta in metas if meta.managed and not meta.proxy and meta.label not in _LIVE]
+    return [meta.model for meta in metas if meta.managed and not meta.proxy and meta.model_name not in _LIVE]
 
 
 @contextmanager
