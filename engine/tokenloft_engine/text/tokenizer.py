@@ -52,7 +52,7 @@ class Tokenizer:
     def load(cls, folder: Path, vocab_size: int, eos_ids: Iterable[int]) -> "Tokenizer":
         from transformers import AutoTokenizer
 
-        if not any(folder.glob("tokenizer*")) and not any(folder.glob("vocab*")):
+        if not any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab*", "tekken.json")):
             raise ModelError(f"{folder} has no tokenizer files.")
         pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         if not hasattr(pretrained, "backend_tokenizer"):
