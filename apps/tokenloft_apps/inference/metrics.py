@@ -66,7 +66,8 @@ class Stopwatch:
                 _queued.dec()
                 self._series.first_token.observe(now - self.started_at)
         elif self._observed:
-            self._series.inter_token.observe((now - self.last_output_at) / steps)
+            for _ in range(steps):
+                self._series.inter_token.observe((now - self.last_output_at) / steps)
         self.last_output_at = now
 
     def stop(self, outcome: str) -> None:
