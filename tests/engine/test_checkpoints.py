@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import transformers
+from huggingface_hub import RepoFile, constants
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from tests import tiny
@@ -25,7 +26,17 @@ def folder(checkpoints, tmp_path):
 def fetches(monkeypatch, folder):
     """Makes every id on the hub stand for `folder`, and lists what was asked for."""
     asked = []
-    monkeypatch.setattr(hub, "snapshot_download", lambda name, **options: asked.append(options) or str(folder))
+
+    def list_files(repository, **options):
+        return [RepoFile(path=path.name, size=path.stat().st_size, oid="") for path in folder.iterdir()]
+
+    def download(repository, name, revision, tqdm_class):
+        asked.append((name, revision))
+        tqdm_class(disable=True).update((folder / name).stat().st_size)
+        return str(folder / name)
+
+    monkeypatch.setattr(hub, "list_repo_tree", list_files)
+    monkeypatch.setattr(hub, "hf_hub_download", download)
     return asked
 
 
@@ -84,14 +95,38 @@ def test_an_unsupported_model_is_refused_before_any_weight_is_fetched(folder, fe
     with pytest.raises(ModelError, match="BloomForCausalLM cannot be served"):
         load("someone/bloom")
     assert fetches
-    assert not any(pattern.startswith("model") for options in fetches for pattern in options["allow_patterns"])
+    assert not any(name.startswith("model") for name, _ in fetches)
 
 
 def test_a_revision_is_asked_for_and_its_weights_come_from_the_same_commit(folder, fetches):
     load("someone/model", revision="v2")
-    assert [options["revision"] for options in fetches] == ["v2", folder.name]
+    assert [revision for _, revision in fetches] == ["v2"] + [folder.name] * (len(fetches) - 1)
     with pytest.raises(ModelError, match="only a model on the hub has a revision"):
         load(folder, revision="v2")
+
+
+def test_only_the_first_kind_of_weights_is_fetched_and_its_bytes_are_reported(folder, fetches):
+    (folder / "pytorch_model.bin").write_bytes(b"unwanted")
+    reports = []
+    assert hub.fetch_model("someone/model", lambda *counts: reports.append(counts)) == folder
+    assert {"config.json", "model.safetensors"} <= dict(fetches).keys()
+    assert "pytorch_model.bin" not in dict(fetches)
+    assert max(reports) == (sum((folder / name).stat().st_size for name, _ in fetches),) * 2
+
+
+def test_what_was_fetched_before_is_served_while_the_hub_cannot_be_reached(folder, monkeypatch, tmp_path):
+    def unreachable(*names, **options):
+        raise ConnectionError("No route to host")
+
+    repository = tmp_path / "cache" / "models--someone--model"
+    snapshot = shutil.copytree(folder, repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(snapshot.name)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr(hub, "list_repo_tree", unreachable)
+    assert output_of("someone/model") == output_of(folder)
+    with pytest.raises(ModelError, match="could not be fetched from the hub: No route to host"):
+        load("someone/other")
 
 
 @pytest.mark.parametrize(
@@ -106,6 +141,6 @@ def test_the_hubs_refusal_is_explained(monkeypatch, error, cause):
     def refuse(name, **options):
         raise error("401 Client Error", response=SimpleNamespace(status_code=401, headers={}, request=None))
 
-    monkeypatch.setattr(hub, "snapshot_download", refuse)
+    monkeypatch.setattr(hub, "list_repo_tree", refuse)
     with pytest.raises(ModelError, match=cause):
         load("someone/model", revision="v2")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
+from huggingface_hub import RepoFile
 
 from tests import architectures, tiny
 from tests.engine.conftest import load, scores, scoring_request
@@ -187,12 +188,11 @@ def test_a_file_that_cannot_be_served_is_refused_with_its_cause(tmp_path):
 def test_a_tag_fetches_only_its_own_files(monkeypatch, tmp_path):
     split = [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
     listed, fetched = ["README.md", "m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m.IQ4_K_M.gguf", "mmproj-Q8_0.gguf"], []
-    monkeypatch.setattr(hub, "list_repo_files", lambda *names, **options: listed + split)
-    monkeypatch.setattr(
-        hub, "snapshot_download", lambda name, **given: fetched.append(given["allow_patterns"]) or tmp_path
-    )
+    files = [RepoFile(path=name, size=1, oid="") for name in listed + split]
+    monkeypatch.setattr(hub, "list_repo_tree", lambda *names, **options: files)
+    monkeypatch.setattr(hub, "hf_hub_download", lambda _, name, **options: fetched.append(name) or tmp_path / name)
     assert hub.fetch_gguf("owner/repo:q4_k_m") == tmp_path / "m-Q4_K_M.gguf"
     assert hub.fetch_gguf("owner/repo:Q8_0") == tmp_path / split[0]
-    assert fetched == [["m-Q4_K_M.gguf"], split]
+    assert fetched == ["m-Q4_K_M.gguf", *split]
     with pytest.raises(ModelError, match=r"no GGUF file for Q6_K\. It has: IQ4_K_M, Q4_K_M, Q8_0"):
         hub.fetch_gguf("owner/repo:Q6_K")

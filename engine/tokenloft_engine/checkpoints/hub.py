@@ -1,12 +1,13 @@
 """Finding files that are named by a folder or by an id on the Hugging Face hub."""
 
-import glob
 import re
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub import RepoFile, hf_hub_download, list_repo_tree, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 
@@ -15,6 +16,7 @@ from tokenloft_engine.errors import ModelError
 # A sentence-transformers Dense module's weights are small, and count as settings.
 _MODEL_SETTINGS = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*_Dense/model.safetensors"]
 _MODEL_WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]
+_DOWNLOADS_AT_ONCE = 8
 _TOKEN_ADVICE = "set HF_TOKEN to a token of an account that may read it"
 
 _GGUF_ON_HUB = re.compile(r"(?P<repository>[\w.-]+/[\w.-]+):(?P<tag>[\w.-]+)")
@@ -48,26 +50,15 @@ def fetch_gguf(source: str | Path, progress: Progress | None = None, revision: s
         return Path(source).expanduser()
     repository, tag = named["repository"], re.sub(_GGUF_ENDING, "", named["tag"])
     files: dict[str, list[str]] = {}  # by their name without the ending, which the parts of one model share
-    for name in sorted(_list_files(repository, revision)):
+    sizes, cached = _list_files(repository, revision)
+    for name in sorted(sizes):
         if re.search(_GGUF_ENDING, name) and "mmproj" not in name.lower():  # that is a vision tower
             files.setdefault(re.sub(_GGUF_ENDING, "", name), []).append(name)
     if not (matching := [stem for stem in files if re.search(rf"(^|[-./]){re.escape(tag)}$", stem, re.IGNORECASE)]):
         tags = ", ".join(sorted({re.split(r"[-./]", stem)[-1] for stem in files})) or "none"
         raise ModelError(f"{repository} has no GGUF file for {tag}. It has: {tags}.")
     parts = files[min(matching, key=len)]  # so that Q4_K_M does not mean UD-Q4_K_M where there are both
-    return fetch(repository, [glob.escape(part) for part in parts], [], progress, revision) / parts[0]
-
-
-def _list_files(repository: str, revision: str | None) -> list[str]:
-    """Those that were fetched before will do while the hub cannot be reached."""
-    try:
-        return list_repo_files(repository, revision=revision)
-    except Exception as error:
-        try:
-            folder = Path(snapshot_download(repository, revision=revision, local_files_only=True))
-        except Exception:
-            raise ModelError(f"{repository} could not be fetched from the hub: {_cause(error, revision)}") from error
-        return [str(path.relative_to(folder)) for path in folder.rglob("*.gguf")]
+    return (cached or _download(repository, {part: sizes[part] for part in parts}, revision, progress)) / parts[0]
 
 
 def fetch(
@@ -82,16 +73,57 @@ def fetch(
         return folder
     if str(source).startswith(("/", ".", "~")):
         raise ModelError(f"There is no folder {source}.")
-    bar = _reporting_bar(progress) if progress else None
+    sizes, cached = _list_files(str(source), revision)
+    kind = next(([pattern] for pattern in weights if any(fnmatchcase(name, pattern) for name in sizes)), [])
+    wanted = {name: size for name, size in sizes.items() if any(fnmatchcase(name, each) for each in (*settings, *kind))}
+    if not wanted:
+        raise ModelError(f"{source} on the hub has none of these files: {', '.join([*settings, *weights])}.")
+    return cached or _download(str(source), wanted, revision, progress)
+
+
+def _list_files(repository: str, revision: str | None) -> tuple[dict[str, int], Path | None]:
+    """The files' sizes. While the hub cannot be reached, they are those fetched before, and come with their folder."""
     try:
-        for patterns in [[*settings, pattern] for pattern in weights] or [list(settings)]:
-            folder = Path(snapshot_download(str(source), revision=revision, allow_patterns=patterns, tqdm_class=bar))
-            if any(folder.glob(patterns[-1])):
-                break
+        entries = list_repo_tree(repository, recursive=True, revision=revision)
+        return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}, None
     except Exception as error:  # the hub's client raises many kinds, its HTTP library's among them
-        cause = _cause(error, revision)
-        raise ModelError(f"{source} is not a folder, and could not be fetched from the hub: {cause}") from error
+        try:
+            folder = Path(snapshot_download(repository, revision=revision, allow_patterns=[], local_files_only=True))
+        except Exception:
+            raise _not_fetched(repository, error, revision) from error
+        files = [path for path in folder.rglob("*") if path.is_file()]
+        return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}, folder
+
+
+def _download(repository: str, sizes: dict[str, int], revision: str | None, progress: Progress | None) -> Path:
+    """Returns the folder of the commit that the smallest file came from. The others are asked for by that commit.
+
+    `snapshot_download` takes the commit from the repository's summary, which a mirror may keep after it is gone.
+    """
+    done = dict.fromkeys(sizes, 0)
+
+    def download(name: str, revision: str | None) -> Path:
+        def report(count: int) -> None:
+            done[name] = min(max(count, done[name]), sizes[name])  # a file may have two bars, of which one lags
+            if progress:
+                progress(sum(done.values()), sum(sizes.values()))
+
+        path = hf_hub_download(repository, name, revision=revision, tqdm_class=_reporting_bar(report))
+        done[name] = sizes[name]
+        return Path(path).parents[name.count("/")]
+
+    first, *others = sorted(sizes, key=sizes.__getitem__)
+    try:
+        folder = download(first, revision)
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            list(pool.map(download, others, [folder.name] * len(others)))
+    except Exception as error:
+        raise _not_fetched(repository, error, revision) from error
     return folder
+
+
+def _not_fetched(source: str, error: BaseException, revision: str | None) -> ModelError:
+    return ModelError(f"{source} is not a folder, and could not be fetched from the hub: {_cause(error, revision)}")
 
 
 def _cause(error: BaseException, revision: str | None) -> str:
@@ -107,19 +139,17 @@ def _cause(error: BaseException, revision: str | None) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def _reporting_bar(progress: Progress) -> type[tqdm]:
-    """The hub's client counts bytes on two bars, as they arrive and as they are written. The one ahead is reported."""
-    counts: dict[int, int] = {}
+def _reporting_bar(report: Callable[[int], None]) -> type[tqdm]:
+    """The hub's client tells a file's progress only to a bar, and a bar with no terminal keeps no count."""
 
     class Bar(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options)  # type: ignore[no-untyped-call]
-            self._counts_bytes = options.get("unit") == "B"  # a bar with no terminal keeps neither its unit nor a count
+            self._bytes = options.get("initial", 0)
 
         def update(self, n: float | None = 1) -> None:
             super().update(n)
-            if self._counts_bytes and self.total:
-                counts[id(self)] = counts.get(id(self), 0) + int(n or 0)
-                progress(min(max(counts.values()), int(self.total)), int(self.total))
+            self._bytes += int(n or 0)
+            report(self._bytes)
 
     return Bar
