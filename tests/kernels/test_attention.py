@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 
+from tests.kernels.marks import NEEDS_16_LANES
 from tokenloft_kernels import AttentionMetadata, AttentionSpec, Span
 from tokenloft_kernels.cpu.backend import CpuBackend
 from tokenloft_kernels.cpu.matrices import Products
@@ -73,3 +74,16 @@ def test_cpu_16_bit_caches_are_close_stay_finite_and_ignore_chunking(products, t
     assert torch.equal(whole, decoded)  # where threads share each token's keys
     assert tolerance / 30 < (whole - attention_in_float64(qkv, spec)).abs().max() < tolerance
     assert attend_in_steps(backend, spec, [qkv * 1e5], 601)[0].isfinite().all()
+
+
+@pytest.mark.slow
+@NEEDS_16_LANES
+@pytest.mark.parametrize("spec", [AttentionSpec(6, 2, 64, 0.125), AttentionSpec(2, 1, 21, 0.2, window=301)])
+@pytest.mark.parametrize("chunk", [601, 7, 1])
+def test_attention_on_amx_is_close_and_reads_no_unwritten_value(spec, chunk):
+    torch.manual_seed(0)
+    backend = CpuBackend(products=Products.AMX)
+    backend.pack(torch.ones(1, 1).bfloat16())
+    sequences = random_sequences(spec, [5, 64, 601])
+    for qkv, out in zip(sequences, attend_in_steps(backend, spec, sequences, chunk), strict=True):
+        assert (out - attention_in_float64(qkv, spec)).abs().max() < 3e-2

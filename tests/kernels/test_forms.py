@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.kernels.marks import NEEDS_16_LANES
 from tests.kernels.weights import FORMS, mixture_and_expected, random_weight, relative_error
 from tokenloft_kernels import BackendError, Lora, MixedWeight, create_backend
 from tokenloft_kernels.cpu import matrices
@@ -56,10 +57,22 @@ def test_float32_rounds_no_activation(form):
     assert relative_error(backend.linear(x, backend.pack(weight)), x.double() @ values.T) < 1e-5
 
 
-@pytest.mark.parametrize("products", [Products.BFLOAT16, Products.AMX])
+@pytest.mark.slow
+@NEEDS_16_LANES
+@pytest.mark.parametrize(
+    "form", ["4 bits with two levels", "6 bits in groups of 16", "levels, reordered", "fp8 by block"]
+)
+def test_amx_multiplies_many_rows_by_weights_rounded_to_bfloat16(form):
+    inputs = 2300  # with 256 rows, more than one block of inputs
+    (weight, values), backend = random_weight(form, OUTPUTS, inputs), CpuBackend(threads=2, products=Products.AMX)
+    bias, x = torch.randn(OUTPUTS), torch.randn(256 + 43, inputs)
+    matrix, expected = backend.pack(weight, bias), x.bfloat16().double() @ values.T + bias
+    assert relative_error(backend.linear(x, matrix), expected) < 0.004
+    assert relative_error(backend.linear(x[:3], matrix), expected[:3]) < 0.02  # too few rows for AMX
+
+
+@pytest.mark.parametrize("products", [Products.BFLOAT16, pytest.param(Products.AMX, marks=NEEDS_16_LANES)])
 def test_bfloat16_is_kept_whole_in_12_bits(products):
-    if products == Products.AMX and PANEL != 32:
-        pytest.skip("AMX needs vectors of 16 lanes")
     weight, backend = (torch.randn(OUTPUTS, INPUTS) / 50).bfloat16(), CpuBackend(threads=2, products=products)
     weight[0], weight[1] = 0, weight[1] * 1e20
     weight[2, :3], weight[3, -1] = torch.tensor([1e-30, -1e-39, 3e-7]), 1e5  # that makes exceptions of most of its row
@@ -139,3 +152,10 @@ def test_an_adapter_is_kept_in_bfloat16_beside_matrices_that_round_to_it():
 @pytest.mark.parametrize("form", ["4 bits", "fp8 by block"])
 def test_quantized_experts(form):
     assert relative_error(*mixture_and_expected(CpuBackend(threads=2, products=Products.BFLOAT16), form)) < 0.03
+
+
+@pytest.mark.slow
+@NEEDS_16_LANES
+def test_quantized_experts_on_amx():
+    backend = CpuBackend(threads=2, products=Products.AMX)
+    assert relative_error(*mixture_and_expected(backend, "4 bits", rows=70)) < 0.03

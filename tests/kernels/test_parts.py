@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tokenloft_kernels import Activation, AttentionMetadata, AttentionSpec, Lora, NormSpec, Rotary, Routing, Span
-from tokenloft_kernels.cpu import attention, lora, program
+from tokenloft_kernels.cpu import amx, attention, lora, program
 from tokenloft_kernels.cpu.backend import CpuBackend
 from tokenloft_kernels.cpu.matrices import Products
 
@@ -23,6 +23,9 @@ class OnePartAtATime(CpuBackend):
     def _output(self, rows, width, dtype=np.float32):
         self.buffers.append(buffer := torch.from_numpy(np.full((rows, width), -7, dtype)))
         return buffer
+
+    def _operand(self, rows, width):
+        return self._output(rows + amx.SPARE_ROWS, width)[:rows]
 
     def _call(self, kernel, rows, rows_per_part, *arguments):
         parts, counts = min(PARTS, -(-rows // rows_per_part)) if rows_per_part else PARTS, []

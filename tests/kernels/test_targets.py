@@ -22,7 +22,7 @@ def kernel(p):
     a, b = simd.load(p), simd.load(p + 16)
     simd.store(p, bits.add_pair_products(a, b, bits.add_quad_products(a, b, bits.look_up_bytes(a, b))))
     amx.configure()
-    amx.multiply(p, p + 2048, p.stride, p + 4096, 64)
+    amx.add_step(amx.emulated_registers(), simd.as_bfloat16(p), p.stride, simd.as_bfloat16(p + 4096))
 
 kernel.compile((intrinsics.PointerType("float32"),))
 print(*kernel.inspect_asm().values())

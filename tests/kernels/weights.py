@@ -49,8 +49,8 @@ def relative_error(actual, expected):
     return float(((actual.cpu() - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
 
-def mixture_and_expected(backend, form):
-    x, logits = torch.randn(9, 160).to(backend.dtype), torch.randn(9, 5).to(backend.device)
+def mixture_and_expected(backend, form, rows=9):
+    x, logits = torch.randn(rows, 160).to(backend.dtype), torch.randn(rows, 5).to(backend.device)
     (ups, up), (downs, down) = (
         zip(*(random_weight(form, *shape) for _ in range(5)), strict=True) for shape in ((288, 160), (50, 144))
     )

@@ -8,6 +8,7 @@ and whether one thread takes all of a sequence's chunks or, for a decoding seque
 import math
 from typing import NamedTuple
 
+from tokenloft_kernels.cpu import amx
 from tokenloft_kernels.cpu.blocking import PANEL, TILE_ROWS, clear
 from tokenloft_kernels.cpu.elementwise import exp
 from tokenloft_kernels.cpu.kv_cache import PAGE_SIZE, key_size, value_size
@@ -20,6 +21,7 @@ from tokenloft_kernels.cpu.simd import (
     lane_max,
     lane_sum,
     load,
+    prefetch,
     rounded_for,
     scratch,
     splat,
@@ -33,6 +35,7 @@ RECORD_HEAD = LANES  # a record's values follow this many floats, the first two 
 _QUERIES = 4 * TILE_ROWS  # (token, head) pairs that share one pass over the keys
 _RECORDS_FLOATS, _SCORES_FLOATS = _QUERIES * (RECORD_HEAD + MAX_HEAD_SIZE), _QUERIES * CHUNK
 _PAGES_AHEAD = 2
+_LINE_VALUES = 32  # bfloat16 in a cache line
 _LOWEST = -3e38  # finite, so that a row with nothing visible yet gives 0, not NaN
 
 
@@ -47,6 +50,7 @@ class Layer(NamedTuple):
     window: int
     causal: int
     soft_cap: float  # 0 is off
+    tiles: int  # AMX multiplies
 
 
 class Sequences(NamedTuple):
@@ -113,6 +117,27 @@ def _cap(scores: Pointer, begin: int, end: int, cap: float) -> None:
 
 
 @native
+def _score_page(layer: Layer, scores: Pointer, queries: Pointer, rows: int, page: Pointer, ahead: Pointer) -> None:
+    if layer.tiles and layer.head_size % amx.STEP == 0:
+        registers = amx.emulated_registers()
+        amx.clear_sums(registers)
+        for at in range(0, layer.head_size, amx.STEP):
+            _prefetch_step(ahead + at * PANEL)
+            amx.add_step(registers, queries + at, rows, page + at * PANEL)
+        amx.store_sums(registers, scores, rows)
+    else:
+        for row in range(rows):
+            clear(scores + row * CHUNK, PAGE_SIZE)
+        add_product(scores, queries, rows, page, layer.head_size, ahead)
+
+
+@native
+def _prefetch_step(panel: Pointer) -> None:
+    for at in range(0, amx.STEP * PANEL, _LINE_VALUES):
+        prefetch(panel + at)
+
+
+@native
 def _attend_chunk(layer: Layer, step: Sequences, block: _Block, queries: Pointer, chunk: int, records: Pointer) -> None:
     rows, width = block.rows, value_size(layer.head_size)
     scores, pages = scratch(_SCORES_FLOATS, CHUNK), step.page_table + block.sequence * step.page_table.stride
@@ -123,10 +148,8 @@ def _attend_chunk(layer: Layer, step: Sequences, block: _Block, queries: Pointer
     begin, count = max(0, first_key - chunk), min(CHUNK, last_key - chunk)
     end, keys = value_size(count), layer.keys + block.kv_head * key_size(layer.head_size) * PAGE_SIZE
     for at in range(begin, count, PAGE_SIZE):
-        for row in range(rows):
-            clear(scores + row * CHUNK + at, PAGE_SIZE)
         page, ahead = _pages_at(keys, pages, chunk + at, last_key)
-        add_product(scores + at, queries, rows, page, layer.head_size, ahead)
+        _score_page(layer, scores + at, queries, rows, page, ahead)
     for row in range(rows):
         own, record = scores + row * CHUNK, records + row * records.stride
         low, high = _visible(layer, step, block.sequence, (block.first + row) // layer.group)
@@ -138,7 +161,17 @@ def _attend_chunk(layer: Layer, step: Sequences, block: _Block, queries: Pointer
             own[at] = -math.inf
         _softmax(own, begin, end, weights + row * weights.stride, record)
         clear(record + RECORD_HEAD, width)
-    for at in range(begin, count, PAGE_SIZE):
+    # AMX reads a whole page of values, so it takes only full ones: the rest of a page may hold a NaN from earlier use.
+    full = min(end, step.context_lengths[block.sequence] // PAGE_SIZE * PAGE_SIZE - chunk) if layer.tiles else begin
+    for feature in range(0, width if begin < full else 0, PANEL):
+        registers, values = amx.emulated_registers(), layer.values + (block.kv_head * width + feature) * PAGE_SIZE
+        amx.clear_sums(registers)
+        for at in range(begin, full, PAGE_SIZE):
+            panel, ahead = _pages_at(values, pages, chunk + at, last_key)
+            _prefetch_step(ahead)
+            amx.add_step(registers, weights + at, rows, panel)
+        amx.store_sums(registers, records + RECORD_HEAD + feature, rows)
+    for at in range(max(begin, full), count, PAGE_SIZE):
         for feature in range(0, width, PANEL):
             values = layer.values + (block.kv_head * width + feature) * PAGE_SIZE
             panel, ahead = _pages_at(values, pages, chunk + at, last_key)
@@ -205,6 +238,8 @@ def _attend_block(
 @native
 def attend(share: Share, qkv: Pointer, layer: Layer, step: Sequences, out: Pointer) -> None:
     sequence = dealt = used = 0
+    if layer.tiles:
+        amx.configure()
     while step.query_starts[sequence] < share.rows:
         queries = (step.query_starts[sequence + 1] - step.query_starts[sequence]) * layer.group
         chunks, blocks = _shared_chunks(layer, step, sequence, used), (queries + _QUERIES - 1) // _QUERIES

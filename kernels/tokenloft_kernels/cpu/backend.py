@@ -24,10 +24,11 @@ from tokenloft_kernels.backend import (
     Routing,
     Truncation,
 )
-from tokenloft_kernels.cpu import attention, elementwise, experts, kv_cache, lora, sampling
+from tokenloft_kernels.cpu import amx, attention, elementwise, experts, kv_cache, lora, sampling
 from tokenloft_kernels.cpu.cores import usable_cores
 from tokenloft_kernels.cpu.matrices import Packer, PanelExperts, PanelMatrix, Products
-from tokenloft_kernels.cpu.memory import HugePages, activations
+from tokenloft_kernels.cpu.memory import HugePages, activations, padded_activations
+from tokenloft_kernels.cpu.native import Constant
 from tokenloft_kernels.cpu.program import Argument, Program, call_briefly, pack
 from tokenloft_kernels.cpu.recording import Recording
 from tokenloft_kernels.formats import Weight
@@ -118,7 +119,7 @@ class CpuBackend(Backend):
         form = matrix.form
         if not form.prepare:
             return x
-        out = self._output(len(x), form.prepared_width(matrix.panels))
+        out = self._operand(len(x), form.prepared_width(matrix.panels))
         if top_k:
             self._call(form.prepare_pairs, len(x) // top_k, _EACH_ROW, x, matrix.argument, out, matrix.inputs, top_k)
         else:
@@ -171,6 +172,7 @@ class CpuBackend(Backend):
             spec.window or _NO_WINDOW,
             spec.causal,
             float(spec.soft_cap or 0),
+            Constant(self._packer.uses_amx and cache.keys.dtype == torch.bfloat16),
         )
         room = max(_SHARED_CHUNKS, metadata.page_table.shape[1] * self.page_size // attention.CHUNK + 1)
         shared = self._output(room, spec.heads * (attention.RECORD_HEAD + kv_cache.cached_sizes(spec)[1]))
@@ -199,7 +201,7 @@ class CpuBackend(Backend):
         x, (rows, top_k) = self._prepared(_checked(x, up.inputs), up.whole), routing.experts.shape
         places, starts = self._output(rows, top_k, np.int32), self._output(1, up.count + 1, np.int32)
         self._call(experts.sort_pairs, rows, _ONE_THREAD, routing.experts, places, starts, up.count, top_k)
-        pairs = self._output(rows * top_k, x.shape[1])
+        pairs = self._operand(rows * top_k, x.shape[1])
         self._call(experts.gather, rows, _FEW_ROWS, x, places, pairs, x.shape[1], top_k)
         pairs = self._grouped_linear(pairs, starts, up, rows)
         if isinstance(gate, Activation):
@@ -248,6 +250,11 @@ class CpuBackend(Backend):
     def _output(self, rows: int, width: int, dtype: DTypeLike = np.float32) -> Tensor:
         recording: Recording | None = getattr(self._local, "recording", None)
         return recording.buffer(rows, width, dtype) if recording else activations(rows, width, dtype)
+
+    def _operand(self, rows: int, width: int) -> Tensor:
+        """For the rows that a product reads, which AMX does in whole tiles."""
+        recording: Recording | None = getattr(self._local, "recording", None)
+        return (recording.buffer if recording else padded_activations)(rows + amx.SPARE_ROWS, width)[:rows]
 
     def _call(self, kernel: Callable[..., None], rows: int, rows_per_part: int, *arguments: Argument) -> None:
         recording: Recording | None = getattr(self._local, "recording", None)

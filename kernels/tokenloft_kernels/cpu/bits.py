@@ -88,6 +88,24 @@ def nearest(call: Call) -> Any:
     return call.external(f"llvm.rint.v{LANES}f32", FLOATS, call.vector(0))
 
 
+@emits(VECTOR)
+def to_pairs(call: Call) -> Any:
+    """Rounds two vectors of floats to bfloat16, the first into the low half of each word."""
+    low, high = (call.ir.add(call.bits(n), INTS([0x8000] * LANES)) for n in (0, 1))
+    low, high = call.ir.lshr(low, INTS([16] * LANES)), call.ir.and_(high, INTS([-0x10000] * LANES))
+    return call.ir.bitcast(call.ir.or_(low, high), FLOATS)
+
+
+@emits(VECTOR)
+def raise_pairs(call: Call) -> Any:
+    """raise_pairs(pairs, powers) multiplies both bfloat16 of each word by a power of two, which is at least 1."""
+    exponents = call.ir.sub(call.bits(1), INTS([127 << 23] * LANES))
+    both = call.ir.bitcast(call.ir.or_(exponents, call.ir.lshr(exponents, INTS([16] * LANES))), PAIRS)
+    pairs = call.ir.bitcast(call.vector(0), PAIRS)
+    is_zero = call.ir.icmp_unsigned("==", pairs, PAIRS([0] * 2 * LANES))
+    return call.ir.bitcast(call.ir.select(is_zero, pairs, call.ir.add(pairs, both)), FLOATS)
+
+
 @emits(types.void)
 def store_bytes(call: Call) -> None:
     """Writes the lowest byte of each word."""

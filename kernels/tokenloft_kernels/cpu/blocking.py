@@ -3,6 +3,7 @@
 A matrix is cut into panels of PANEL outputs, and each panel is stored in the order of its inputs, so a product reads
 memory in one straight line. A tile of a few rows passes over a chunk of a panel with its sums in registers. Every
 output is summed in the same order whatever the batch, so a row's result never depends on its neighbours.
+That does not hold for `amx_matmul`, which takes over once there are enough rows.
 
 A form's weights are a named tuple. Its `words` is [panels, ...], and its `depth` is the inputs that a panel holds.
 """

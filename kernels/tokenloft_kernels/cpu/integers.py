@@ -2,6 +2,7 @@
 
 Activations are rounded to 8 bits, with a scale for every 32 inputs (16 if the weights' groups are that small), so that
 an outlier spoils only its neighbours. In the exact variant they stay float32, and the codes are widened instead.
+AMX multiplies many rows in bfloat16, to which it rounds both the activations and the weights.
 
 A word holds four consecutive inputs of one output. For every 32 inputs, a panel has 2 * bits vectors of such words.
 With 8 bits, the left and right outputs alternate. With fewer, each of 8 vectors has the lowest 4 bits of the left
@@ -15,7 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tokenloft_kernels.cpu import bits
+from tokenloft_kernels.cpu import amx, bits
+from tokenloft_kernels.cpu.amx_matmul import with_amx
 from tokenloft_kernels.cpu.bits import SHORT_SUMS, SIGNED_CODES, splat_word, to_floats
 from tokenloft_kernels.cpu.blocking import PANEL, TILE_FLOATS, by_panel, in_blocks, in_tiles, prefetch_words, shift_for
 from tokenloft_kernels.cpu.memory import HugePages
@@ -24,6 +26,7 @@ from tokenloft_kernels.cpu.simd import (
     LANES,
     Pointer,
     Vector,
+    as_bfloat16,
     fma,
     lane_max,
     lane_sum,
@@ -39,10 +42,12 @@ from tokenloft_kernels.formats import Factors, IntWeight
 _UNIT = 32
 _BYTES = 0x01010101
 _LEVEL_ZERO = 128  # levels are stored with this added, so that they are unsigned like other codes
-# A prepared row has a record for each step: its values, and then these three words.
+# A prepared row has a record for each step: its values, and then these three words. For AMX, the row in bfloat16
+# comes before the records.
 _SCALE, _SUM, _START, _EXTRA_WORDS = 0, 1, 2, 3
 _WEIGHTS_AT_ONCE = 1 << 22
 _FACTORS_AHEAD = 16 * PANEL
+_FEWEST_AMX_ROWS = 20
 
 
 class FactorPanels(NamedTuple):
@@ -66,9 +71,10 @@ class IntPanels(NamedTuple):
     bits: int
     step: int  # the inputs that share a scale, in both the weights and the activations
     exact: int
+    tiles: int  # AMX multiplies many rows
 
 
-def pack(weight: IntWeight, memory: HugePages, exact: bool) -> IntPanels:
+def pack(weight: IntWeight, memory: HugePages, exact: bool, tiles: bool) -> IntPanels:
     (outputs, inputs), order = weight.shape, weight.input_order
     depth, rows = inputs + -inputs % _UNIT, max(1, _WEIGHTS_AT_ONCE // inputs // PANEL) * PANEL
     words = memory.take((-(-outputs // PANEL), depth // _UNIT, 2 * weight.bits, LANES), torch.int32)
@@ -85,7 +91,7 @@ def pack(weight: IntWeight, memory: HugePages, exact: bool) -> IntPanels:
         np.tile(levels, LANES // 4).view(np.float32),
         torch.zeros(1, dtype=torch.int32) if order is None else order.int().contiguous(),
         order is not None,
-        *map(Constant, (bool(weight.levels), zero, weight.bits, step, exact)),
+        *map(Constant, (bool(weight.levels), zero, weight.bits, step, exact, tiles)),
     )
 
 
@@ -120,7 +126,13 @@ def _factor_panels(factors: Factors | None, weight: IntWeight, depth: int, memor
 
 
 def prepared_width(weights: IntPanels) -> int:
-    return weights.depth // weights.step * ((weights.step if weights.exact else weights.step // 4) + _EXTRA_WORDS)
+    record = (weights.step if weights.exact else weights.step // 4) + _EXTRA_WORDS
+    return weights.tiles * weights.depth // 2 + weights.depth // weights.step * record
+
+
+@native
+def _records(row: Pointer, weights: IntPanels) -> Pointer:
+    return row + weights.tiles * weights.depth // 2
 
 
 @native
@@ -144,7 +156,7 @@ def prepare(share: Share, x: Pointer, weights: IntPanels, out: Pointer, inputs: 
     step, gathered = weights.step, scratch(_UNIT, _UNIT)
     zero = weights.zero - (128 if SIGNED_CODES and _is_wide(weights) else 0)
     for row in portion(share, share.rows):
-        record = out + row * out.stride
+        record = _records(out + row * out.stride, weights)
         for first in range(0, weights.depth, step):
             source, left = x + row * x.stride + first, inputs - first
             if weights.is_reordered:
@@ -154,6 +166,8 @@ def prepare(share: Share, x: Pointer, weights: IntPanels, out: Pointer, inputs: 
             largest, total = splat(1e-30), splat(0.0)
             for at in range(0, step, LANES):
                 value = load(source + at, left - at, 0.0)
+                if weights.tiles and share.rows >= _FEWEST_AMX_ROWS:
+                    store(as_bfloat16(out + row * out.stride) + first + at, value)
                 size = value & 0x7FFFFFFF
                 # A NaN or an infinity makes the total, and so the scale, NaN.
                 largest, total = where_less(largest, size, size, largest), fma(value, 0.0, total)
@@ -256,7 +270,7 @@ def _add_tile(
     pace: int,
 ) -> None:
     step, words = weights.step, _value_words(weights)
-    record = x + begin // step * (words + _EXTRA_WORDS)
+    record = _records(x, weights) + begin // step * (words + _EXTRA_WORDS)
     for first in range(begin, end, step):
         tile, extra = scratch(TILE_FLOATS, PANEL), record + words  # in registers, because `rows` is a constant
         for row in range(rows):
@@ -277,7 +291,29 @@ def _add_tile(
         record = extra + _EXTRA_WORDS
 
 
+@native
+def _store_quad(pairs: Pointer, codes: Vector, scale: Vector, offset: Vector) -> None:
+    for pair in range(2):
+        even, odd = _widened(codes, 2 * pair, 0), _widened(codes, 2 * pair + 1, 0)
+        store(pairs + pair * PANEL, bits.to_pairs(fma(even, scale, offset), fma(odd, scale, offset)))
+
+
+@native
+def _unpack(weights: IntPanels, panel: int, begin: int, end: int, pairs: Pointer, ahead: Pointer, pace: int) -> None:
+    for first in range(begin, end, weights.step):
+        if first % amx.STEP == 0:
+            prefetch_words(ahead + (first - begin) // amx.STEP * pace, pace)
+        scales = _factors(weights.scales, panel, first)
+        offsets = _factors(weights.offsets, panel, first) if weights.offsets.tiers else (splat(0.0), splat(0.0))
+        offsets = fma(scales[0], -weights.zero, offsets[0]), fma(scales[1], -weights.zero, offsets[1])
+        for quad in range(weights.step // 4):
+            (left, right), target = _codes(weights, panel, first, quad), pairs + (first - begin + 4 * quad) * LANES
+            _store_quad(target, left, scales[0], offsets[0])
+            _store_quad(target + LANES, right, scales[1], offsets[1])
+
+
 linear = in_blocks(in_tiles(_add_tile))  # its `x` is what `prepare` wrote
+amx_linear = with_amx(linear, _FEWEST_AMX_ROWS, _unpack)
 
 
 @native

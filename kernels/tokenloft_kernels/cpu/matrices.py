@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tokenloft_kernels.backend import Experts, Matrix, MixedMatrix
+from tokenloft_kernels.backend import BackendError, Experts, Matrix, MixedMatrix
 from tokenloft_kernels.cpu import amx, experts, integers, matmul, short_floats
 from tokenloft_kernels.cpu.bits import HAS_PAIR_PRODUCTS
 from tokenloft_kernels.cpu.blocking import PANEL, Kernel, Panels
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class Products(IntEnum):
-    """The instructions that multiply activations by bfloat16 and FP8 weights."""
+    """The instructions that multiply by bfloat16 and FP8 weights. AMX also takes many rows for integer weights."""
 
     FLOAT32 = 0
     BFLOAT16 = 1
@@ -41,18 +41,16 @@ class Form(NamedTuple):
     prepared_width: Any = None
 
 
-def _form_of(module: ModuleType) -> Form:
-    form = Form(module.linear, experts.grouped(module.linear), module.lookup)
+_MODULES = {matmul.FloatPanels: matmul, short_floats.ShortFloatPanels: short_floats, integers.IntPanels: integers}
+
+
+@cache
+def _form_of(module: ModuleType, tiles: bool) -> Form:
+    linear = module.amx_linear if tiles else module.linear
+    form = Form(linear, experts.grouped(linear), module.lookup)
     if not hasattr(module, "prepare"):
         return form
     return Form(*form[:3], module.prepare, experts.for_pairs(module.prepare), module.prepared_width)
-
-
-_FORMS = {
-    matmul.FloatPanels: _form_of(matmul),
-    short_floats.ShortFloatPanels: _form_of(short_floats),
-    integers.IntPanels: _form_of(integers),
-}
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ class PanelMatrix(Matrix):
             inputs,
             start,
             panels,
-            _FORMS[type(panels)],
+            _form_of(_MODULES[type(panels)], bool(getattr(panels, "tiles", False))),
             pack(panels),
         )
 
@@ -86,10 +84,12 @@ class Packer:
     """Packs one model's matrices. `storage` is the dtype that was asked for, if any."""
 
     def __init__(self, storage: torch.dtype | None, memory: HugePages, products: Products | None = None) -> None:
+        if products == Products.AMX and amx.PRESENT and not amx.usable():
+            raise BackendError("This system does not let a process use AMX.")
         self._storage, self._memory = storage, memory
         self._products = Products.FLOAT32 if storage in (torch.float32, torch.float16) else products
         # Attention and adapters round to bfloat16 only in a model whose matrices round their inputs too.
-        self.uses_bfloat16 = False
+        self.uses_bfloat16 = self.uses_amx = False
 
     def matrix(self, weight: Weight, bias: Tensor | None) -> Matrix:
         if isinstance(weight, MixedWeight):
@@ -118,11 +118,12 @@ class Packer:
                 return matmul.pack(weight, self._memory)
         products = best_products() if self._products is None else self._products
         self.uses_bfloat16 |= products >= Products.BFLOAT16
+        self.uses_amx |= (tiles := products == Products.AMX)
         if isinstance(weight, IntWeight):
-            return integers.pack(weight, self._memory, self._storage == torch.float32 or not _integers_agree())
+            return integers.pack(weight, self._memory, self._storage == torch.float32 or not _integers_agree(), tiles)
         if isinstance(weight, Fp8Weight):
-            return short_floats.pack_fp8(weight, self._memory, not products, products == Products.AMX)
-        shortened = products and short_floats.pack_bfloat16(weight, self._memory, products == Products.AMX)
+            return short_floats.pack_fp8(weight, self._memory, not products, tiles)
+        shortened = products and short_floats.pack_bfloat16(weight, self._memory, tiles)
         return shortened or matmul.pack(weight, self._memory)
 
 
@@ -138,18 +139,19 @@ def best_products() -> Products:
 
 @cache
 def _integers_agree() -> bool:
-    return _agrees("integer", quantized(_sample(), "int4"), integers.pack, False)
+    return _agrees("integer", quantized(_sample(), "int4"), integers.pack, False, False)
 
 
 def _sample() -> Tensor:
     return torch.randn(70, 600, generator=torch.Generator().manual_seed(0)).bfloat16()
 
 
-def _agrees(name: str, weight: Weight, pack_form: Callable[..., Panels], option: bool) -> bool:
+def _agrees(name: str, weight: Weight, pack_form: Callable[..., Panels], *options: bool) -> bool:
     """Compares a product with float64. Its rows are enough to reach every size of tile."""
-    matrix = PanelMatrix.of(pack_form(weight, HugePages(), option), None, *weight.shape)
+    matrix = PanelMatrix.of(pack_form(weight, HugePages(), *options), None, *weight.shape)
     x, form = _sample()[:63].float(), matrix.form
-    prepared, out = activations(len(x), form.prepared_width(matrix.panels)), activations(len(x), matrix.outputs)
+    prepared = activations(len(x) + amx.SPARE_ROWS, form.prepared_width(matrix.panels))
+    out = activations(len(x), matrix.outputs)
     call_briefly(form.prepare, len(x), x, matrix.argument, prepared, matrix.inputs)
     call_briefly(form.linear, len(x), prepared, matrix.argument, 0, matrix.start, out, matrix.outputs)
     expected = x.double() @ to_floats(weight).double().T

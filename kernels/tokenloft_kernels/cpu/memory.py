@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 _CACHE_LINE, _HUGE_PAGE, _SHARED_MAPPING = 64, 2 << 20, 32 << 20
+_LINE_WORDS = _CACHE_LINE // 4
 
 
 def untouched(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -57,6 +58,18 @@ def activations(rows: int, width: int, dtype: DTypeLike = np.float32) -> Tensor:
     return torch.from_numpy(np.empty((rows, width), dtype))
 
 
+def padded_activations(rows: int, width: int) -> Tensor:
+    """With rows laid out as a BufferPool's are."""
+    memory = np.empty(rows * _padded(width) + _LINE_WORDS, np.float32)
+    aligned = memory[-memory.ctypes.data % _CACHE_LINE // 4 :][: rows * _padded(width)]
+    return torch.from_numpy(aligned.reshape(rows, -1)[:, :width])
+
+
+def _padded(width: int) -> int:
+    """An odd number of cache lines, which keeps the rows of a tile out of each other's cache sets."""
+    return (-(-width // _LINE_WORDS) | 1) * _LINE_WORDS
+
+
 class BufferPool:
     """The activations of a recorded program. A buffer is handed out again once no tensor refers to it.
 
@@ -65,12 +78,12 @@ class BufferPool:
 
     def __init__(self) -> None:
         self._free: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
+        self._memory = HugePages()  # a product writes a few columns of every row, which are a small page apart
 
     def take(self, rows: int, width: int, dtype: DTypeLike = np.float32) -> Tensor:
         """`dtype` has four bytes."""
         free = self._free[rows, width]
-        # The padding keeps the rows of a tile out of each other's cache sets when the width is a power of two.
-        buffer = free.pop() if free else untouched((rows, -(-width // 16) * 16 + 16), torch.float32)
+        buffer = free.pop() if free else self._memory.take((rows, _padded(width)), torch.float32)
         lease = buffer.numpy().view(dtype)[:, :width]
         weakref.finalize(lease, free.append, buffer)
         return torch.from_numpy(lease)

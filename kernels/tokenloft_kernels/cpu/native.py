@@ -22,6 +22,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Kernels allocate nothing and raise nothing, so they need no reference counts and no checks for division by zero.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 
+PARTS_PER_THREAD = 4  # so that threads which finish early can take some from the others
+
 
 class Share(NamedTuple):
     """A kernel's first argument: of the work on `rows` rows, this call does part number `part` of `parts`."""

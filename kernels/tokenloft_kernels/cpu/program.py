@@ -22,7 +22,7 @@ from torch import Tensor
 
 from tokenloft_kernels.cpu.atomics import atomic_add, atomic_read, atomic_replace, call_address, yield_core
 from tokenloft_kernels.cpu.intrinsics import PointerType
-from tokenloft_kernels.cpu.native import Constant, c_function, entry_point, native
+from tokenloft_kernels.cpu.native import PARTS_PER_THREAD, Constant, c_function, entry_point, native
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,6 @@ class Packed(NamedTuple):
 
 
 Argument = Tensor | np.ndarray | int | float | tuple[Any, ...]
-_PARTS_PER_THREAD = 4
 _QUEUE_WORDS = 16  # so that no two queues share a cache line
 _CLAIMED, _DONE = 0, 1
 _SPINS_BEFORE_YIELD = 20_000
@@ -115,11 +114,11 @@ def _count_done(queue: Any, base: int) -> None:
 def _work(job: Any) -> None:
     calls, count, counters, rows, threads = job[0]
     thread, queues = atomic_add(counters, 1), counters + counters.stride
-    most = threads * _PARTS_PER_THREAD if threads > 1 else 1
-    # Both counters of a queue only grow. For call number n they run from n * _PARTS_PER_THREAD, so a late thread that
+    most = threads * PARTS_PER_THREAD if threads > 1 else 1
+    # Both counters of a queue only grow. For call number n they run from n * PARTS_PER_THREAD, so a late thread that
     # is still at an earlier call finds nothing to claim there.
     for index in range(count):
-        call, base = calls + index * calls.stride, index * _PARTS_PER_THREAD
+        call, base = calls + index * calls.stride, index * PARTS_PER_THREAD
         function, arguments, rows_per_part = call[0], call[1], call[2]
         parts = min(most, (rows + rows_per_part - 1) // rows_per_part) if rows_per_part else most
         for turn in range(2 * threads):  # once round to work, and once to wait

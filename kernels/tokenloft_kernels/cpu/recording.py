@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -33,7 +34,7 @@ class Recording(TorchFunctionMode):
             )
         return function(*args, **kwargs or {})
 
-    def buffer(self, rows: int, width: int, dtype: DTypeLike) -> Tensor:
+    def buffer(self, rows: int, width: int, dtype: DTypeLike = np.float32) -> Tensor:
         """The back end's own allocations are meant to happen only once, so they are not checked."""
         self._checking = False
         try:

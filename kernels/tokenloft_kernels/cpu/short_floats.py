@@ -19,32 +19,23 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tokenloft_kernels.cpu import amx
-from tokenloft_kernels.cpu.bits import add_pair_products, rotate_left, splat_word
-from tokenloft_kernels.cpu.blocking import (
-    CHUNK,
-    PANEL,
-    TILE_FLOATS,
-    by_panel,
-    in_blocks,
-    in_tiles,
-    prefetch_words,
-    shift_for,
-    start_sums,
-    write_sums,
-)
+from tokenloft_kernels.cpu.amx_matmul import with_amx
+from tokenloft_kernels.cpu.bits import add_pair_products, raise_pairs, rotate_left, splat_word, to_pairs
+from tokenloft_kernels.cpu.blocking import PANEL, TILE_FLOATS, by_panel, in_blocks, in_tiles, prefetch_words, shift_for
 from tokenloft_kernels.cpu.memory import HugePages
 from tokenloft_kernels.cpu.native import Constant, Share, native, portion
 from tokenloft_kernels.cpu.simd import LANES, Pointer, Vector, as_bfloat16, fma, load, scratch, store
 from tokenloft_kernels.formats import Fp8Weight
 
-_LIFT = 2.0**64
+_LIFT_BITS = 64
+_LIFT = 2.0**_LIFT_BITS
 _SIGNS, _FP8_REST, _SPARE = 0x80008000, 0x07F007F0, 0x78007800  # in a pair of bfloat16
 _KEPT = 0xFFFFFFFF ^ _SPARE
 _PADDING = 32  # a panel's inputs are a multiple of this
 _HIGHEST_EXPONENT = 200  # beyond it a scale would overflow
 _MOST_EXCEPTIONS = 0.01  # of a panel's weights; with more, plain bfloat16 is faster
 _WEIGHTS_AT_ONCE = 1 << 20
-_UNPACKED_FLOATS, _AMX_FLOATS = CHUNK * PANEL // 2, amx.ROWS * PANEL
+_FEWEST_AMX_ROWS = 3
 
 
 class ShortFloatPanels(NamedTuple):
@@ -69,7 +60,7 @@ def pack_bfloat16(weight: Tensor, memory: HugePages, tiles: bool) -> ShortFloatP
         values = pad(weight[first : first + rows].detach(), (0, depth - weight.shape[1])).contiguous()
         magnitudes = values.view(torch.int16) & 0x7FFF
         highest = magnitudes.amax(1, keepdim=True) >> 7
-        dropped = (highest - 15).clamp_(min=0)
+        dropped = (highest - 15).clamp_(min=_LIFT_BITS)  # so that no scale is below 1
         fits = magnitudes >= dropped + 1 << 7
         outputs, inputs = (~fits).logical_and_(magnitudes).nonzero().T
         if highest.max() > _HIGHEST_EXPONENT or len(inputs) > _MOST_EXCEPTIONS * values.numel() + PANEL:
@@ -228,56 +219,31 @@ def _add_tile(
         _add_exceptions(sums, x, rows, weights, panel)
 
 
-_add_vector_rows = in_tiles(_add_tile)
-
-
 @native
-def _add_rows(
-    x: Pointer,
-    rows: int,
-    weights: ShortFloatPanels,
-    panel: int,
-    begin: int,
-    end: int,
-    ahead: Pointer,
-    bias: Pointer,
-    out: Pointer,
-    columns: int,
+def _unpack(
+    weights: ShortFloatPanels, panel: int, begin: int, end: int, pairs: Pointer, ahead: Pointer, pace: int
 ) -> None:
-    """AMX takes all the rows that fill its tiles, from a copy of the chunk as plain pairs."""
-    if weights.tiles and rows >= amx.FEWEST_ROWS:
-        pairs, group = scratch(_UNPACKED_FLOATS, PANEL), min(CHUNK, 1 << weights.group_shift)
-        sums, tile = scratch(_AMX_FLOATS, PANEL), scratch(_AMX_FLOATS, PANEL)
-        for at in range(begin, end, 4):
-            words = weights.bits * LANES // 4
-            prefetch_words(ahead + (at - begin) // 4 * words, words)
-            for index, vector in enumerate(_pairs(weights, panel, at)):
-                store(pairs + (at - begin) * LANES + index * LANES, vector)
-        while rows >= amx.FEWEST_ROWS:
-            size = amx.ROWS if rows >= amx.ROWS else amx.FEWEST_ROWS
-            start_sums(sums, size, begin, bias, out, columns)
-            for at in range(begin, end, group):
-                amx.multiply(tile, x + at // 2, size, pairs + (at - begin) * LANES, min(group, end - at))
-                _add_scaled(sums, tile, size, _scales(weights, panel, at))
-            if end == weights.depth:
-                _add_exceptions(sums, x, size, weights, panel)
-            write_sums(sums, size, out, columns)
-            x, out, rows = x + size * x.stride, out + size * out.stride, rows - size
-    if rows:
-        _add_vector_rows(x, rows, weights, panel, begin, end, ahead, bias, out, columns)
+    """With their scales, which changes nothing in 12 bits and rounds FP8 to bfloat16."""
+    for first in range(begin, end, amx.STEP):
+        prefetch_words(ahead + (first - begin) // amx.STEP * pace, pace)
+        scales = _scales(weights, panel, first)
+        left, right = load(scales), load(scales + LANES)
+        for at in range(first, first + amx.STEP, 4):
+            for index, pair in enumerate(_pairs(weights, panel, at)):
+                scale = right if index % 2 else left
+                if weights.bits == 8:
+                    pair = to_pairs((pair << 16) * scale, (pair & 0xFFFF0000) * scale)
+                else:
+                    pair = raise_pairs(pair, scale)
+                store(pairs + (at - begin + index) * LANES, pair)
+    for index in range(weights.exception_starts[panel], weights.exception_starts[panel + 1]):
+        at, output = divmod(weights.exception_places[index], PANEL)
+        if begin <= at < end:
+            as_bfloat16(pairs + (at - begin) // 2 * PANEL + output)[at % 2] = weights.exception_values[index] / _LIFT
 
 
-_in_blocks = in_blocks(_add_rows)
-
-
-@native
-def linear(
-    share: Share, x: Pointer, weights: ShortFloatPanels, first_panel: int, bias: Pointer, out: Pointer, outputs: int
-) -> None:
-    """`x` is what `prepare` wrote."""
-    if weights.tiles and share.rows >= amx.FEWEST_ROWS:
-        amx.configure()
-    _in_blocks(share, x, weights, first_panel, bias, out, outputs)
+linear = in_blocks(in_tiles(_add_tile))  # its `x` is what `prepare` wrote
+amx_linear = with_amx(linear, _FEWEST_AMX_ROWS, _unpack)
 
 
 @native

@@ -114,7 +114,8 @@ def rounded_for(call: Call) -> Any:
 
 @emits(types.void)
 def prefetch(call: Call) -> None:
-    call.external("llvm.prefetch.p0", ir.VoidType(), call.address(of=I8), I32(0), I32(3), I32(1))
+    """Into the L2 cache, which can wait for more lines at once than L1."""
+    call.external("llvm.prefetch.p0", ir.VoidType(), call.address(of=I8), I32(0), I32(2), I32(1))
 
 
 # Vectors in memory
