@@ -1,8 +1,8 @@
 """Coverage-guided fuzzing of the parsers, with atheris (pip install atheris) and a tiny model in this process.
 
-    python -m benchmarks.fuzz requests|images|management|adapters|tool-calls [--seconds 120]
+    python -m benchmarks.fuzz requests|images|management|adapters|tool-calls|examples|gguf|quantized [--seconds 120]
 
-All but the tool calls go through the whole application, engine included. A finding is a 5xx, an error event, an
+The first four go through the whole application, engine included. A finding is a 5xx, an error event, an
 exception, or a reply that parses differently in pieces. Each is printed once, and any makes the exit status 1.
 """
 
@@ -27,6 +27,7 @@ import atheris
 import httpx
 import transformers
 
+from benchmarks.fuzz_files import Examples, GgufFiles, QuantizedCheckpoints
 from tests import tiny, tiny_vision
 from tests.tiny_encoders import save_encoder
 
@@ -362,6 +363,9 @@ if __name__ == "__main__":
         "management": Management,
         "adapters": Adapters,
         "tool-calls": ToolCalls,
+        "examples": Examples,
+        "gguf": GgufFiles,
+        "quantized": QuantizedCheckpoints,
     }
     command_line = argparse.ArgumentParser(description=__doc__)
     command_line.add_argument("target", choices=targets)

@@ -173,6 +173,7 @@ def test_a_file_that_cannot_be_served_is_refused_with_its_cause(tmp_path):
     for data, cause in [
         (whole[:-1000], "cut short.*ends at"),
         (whole[:700], "cut short"),
+        (whole[:24] + b"\xff" * 8 + whole[32:], "no valid GGUF file"),  # the length of the first key
         (b"", "no valid GGUF file"),
         (b"version https://git-lfs.github.com/spec/v1", "GGUF magic"),
         (whole.replace(b"blk.1.ffn_up.weight", b"blk.1.ffn_xx.weight"), "lacks the tensor blk.1.ffn_up.weight"),

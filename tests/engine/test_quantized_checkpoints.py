@@ -189,6 +189,9 @@ def test_an_adapter_applies_on_the_cpus_packed_form(originals, tmp_path):
         (SCHEMES["w4a16"][0] | {"format": "nvfp4-pack-quantized"}, "format 'nvfp4-pack-quantized'"),
         (SCHEMES["w4a16"][0] | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity 'sparse-24-bitmask'"),
         ({"quant_method": "gptq"}, "not valid: KeyError.'bits'"),
+        ("fp8", "it is 'fp8', and not an object"),
+        ({"quant_method": "fp8", "weight_block_size": [128, "128"]}, "fp8 with blocks of .128, '128'"),
+        ({"quant_method": "fp8", "weight_block_size": [0, 128]}, "fp8 with blocks of .0, 128"),
     ],
 )
 def test_another_scheme_is_refused_by_name_from_the_config_alone(originals, tmp_path, settings, named):

@@ -43,6 +43,8 @@ def scheme_of(config: dict[str, Any]) -> Scheme | None:
     settings = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
     if not settings:
         return None
+    if not isinstance(settings, dict):
+        raise ModelError(f"The quantization_config is not valid: it is {settings!r:.80}, and not an object.")
     method = str(settings.get("quant_method") or settings.get("quant_algo")).lower()
     if method not in _SCHEMES:
         raise _refusal(f"{method!r}")
@@ -59,6 +61,13 @@ def _refusal(what: str) -> ModelError:
 def _require(method: str, name: str, value: Any, *allowed: Any) -> None:
     if value not in allowed:
         raise _refusal(f"{method} with {name} {value!r}")
+
+
+def _block_shape(method: str, shape: Any) -> list[int] | None:
+    """The outputs and the inputs that share a scale."""
+    if shape and not (isinstance(shape, list) and [type(size) for size in shape] == [int, int] and min(shape) > 0):
+        raise _refusal(f"{method} with blocks of {shape!r:.80}")
+    return shape or None
 
 
 def _optional(stored: Stored, suffix: str) -> Tensor | None:
@@ -149,7 +158,7 @@ class Fp8(Scheme):
 
     def __init__(self, settings: dict[str, Any]) -> None:
         _require("fp8", "fmt", settings.get("fmt", "e4m3"), "e4m3", "float8_e4m3fn")
-        self._block = settings.get("weight_block_size")
+        self._block = _block_shape("fp8", settings.get("weight_block_size"))
 
     def read(self, stored: Stored, outputs: int, inputs: int) -> Fp8Weight:
         if "_scale_inv" in stored:  # one expert of a tensor that holds them all, which some families transpose
@@ -173,7 +182,7 @@ class CompressedTensors(Scheme):
             _require(method, "format", form, "pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
             kind = f"{weights.get('type', 'int')}{weights['num_bits']}"
             _require(method, "weights in", kind, "int8", "int4" if form == "pack-quantized" else "float8")
-            self._block = weights.get("block_structure") or self._block
+            self._block = _block_shape(method, weights.get("block_structure")) or self._block
 
     def read(self, stored: Stored, outputs: int, inputs: int) -> IntWeight | Fp8Weight:
         zeros = _optional(stored, ".weight_zero_point")

@@ -65,7 +65,7 @@ class GgufFiles:
             except FileNotFoundError:
                 of_several = f", which is one of the model's {len(self.paths)} parts" * (len(self.paths) > 1)
                 raise ModelError(f"There is no file {part}{of_several}.") from None
-            except (OSError, ValueError, IndexError, struct.error, MemoryError) as error:
+            except (OSError, ValueError, IndexError, TypeError, ArithmeticError, struct.error, MemoryError) as error:
                 raise ModelError(f"{part} is cut short, or is no valid GGUF file: {error}") from None
         if self.metadata.get("split.count", 1) not in (0, len(self.paths)):
             count = self.metadata["split.count"]
