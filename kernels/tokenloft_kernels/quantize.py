@@ -41,15 +41,23 @@ def quantized(weight: Weight, quantization: str | None, is_vocabulary: bool = Fa
 
 
 def _best_scales(values: Tensor, scheme: Scheme) -> Tensor:
-    """For each group, the scale with the least squared error among those that the scheme's extremes lead to."""
+    """For each group, the scale with the least squared error among those that the scheme's extremes lead to.
+
+    The errors of large weights count for more, since clipping those costs a model more than their size suggests.
+    """
     lowest, highest = values.amin(-1, keepdim=True), values.amax(-1, keepdim=True)
     # There is one more code below zero than above it, so the largest weight is given a negative one.
     largest = torch.where(highest > -lowest, highest, lowest)
     best, best_gain = largest / -scheme.extremes[0], torch.zeros_like(largest)
-    for extreme in scheme.extremes if len(scheme.extremes) > 1 else ():
+    if len(scheme.extremes) == 1:
+        return best
+    squares = values.square()
+    importance = squares.add_(squares.mean((1, 2), keepdim=True)).sqrt_()
+    for extreme in scheme.extremes:
         steps = _steps(values, largest / -extreme, scheme.bits)
-        overlap = (steps * values).sum(-1, keepdim=True)
-        fitted = overlap / steps.square_().sum(-1, keepdim=True)  # by least squares; NaN for a group of zeros
+        weighted = steps * importance
+        overlap = (weighted * values).sum(-1, keepdim=True)
+        fitted = overlap / weighted.mul_(steps).sum(-1, keepdim=True)  # by least squares; NaN for a group of zeros
         is_better = fitted * overlap > best_gain
         best, best_gain = fitted.where(is_better, best), (fitted * overlap).where(is_better, best_gain)
     return best
