@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import ctypes
 import gc
 import hashlib
 import json
@@ -64,8 +63,6 @@ def give_back(engine: "weakref.ref[Engine] | None" = None) -> None:
         gc.unfreeze()
         reclaim()
         gc.freeze()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps freed memory until it is asked
-        trim(0)
 
 
 def _load(source: str, config: EngineConfig, report: Report) -> Built:

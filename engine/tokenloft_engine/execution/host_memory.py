@@ -1,5 +1,6 @@
 """The host's memory, shared by the models that run on the CPU."""
 
+import ctypes
 import gc
 import threading
 from collections.abc import Callable
@@ -36,6 +37,12 @@ def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return free
 
 
+def trim_heap() -> None:
+    """glibc keeps freed memory until it is asked, and packing a model's weights frees about as much as they take."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def useful_pages(config: EngineConfig, runner: ModelRunner) -> int:
     """As many as were asked for, or else enough for a whole context for every running sequence."""
     page_size = runner.model.backend.page_size
@@ -59,7 +66,9 @@ class HostMemory:
 
     def load(self, load: Callable[[], Result]) -> Result:
         with self._loading:
-            return load()
+            loaded = load()
+        trim_heap()
+        return loaded
 
     def make_room(self, weight_bytes: int, config: EngineConfig) -> None:
         if weight_bytes > (available := self._available()):

@@ -9,7 +9,7 @@ import torch
 
 from tokenloft_engine.config import EngineConfig
 from tokenloft_engine.execution.gpu_memory import GpuMemory
-from tokenloft_engine.execution.host_memory import HostMemory
+from tokenloft_engine.execution.host_memory import HostMemory, trim_heap
 from tokenloft_engine.execution.runner import ModelRunner
 from tokenloft_kernels import Backend
 
@@ -53,6 +53,7 @@ def memory_of(device_type: str) -> DeviceMemory:
 def reclaim() -> None:
     """Call it after dropping an engine: frees its memory, which on a GPU goes to the other models' caches."""
     memory_of("cuda" if torch.cuda.is_initialized() else "cpu").reclaim()
+    trim_heap()
 
 
 def require_room(

@@ -9,7 +9,7 @@ import inspect
 import logging
 from collections.abc import Callable
 from enum import Enum
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -70,7 +70,6 @@ class FlashBackend(TritonBackend):
         longest = metadata.longest_span, metadata.longest_context
         # FlashAttention counts the keys on each side of a query, without the query's own.
         window = (spec.window - 1, 0) if spec.causal and spec.window else None
-        out: Tensor
         if self.source is Source.FLASH_4:
             out = self._varlen(
                 queries,
@@ -102,7 +101,7 @@ class FlashBackend(TritonBackend):
                 block_table=table,
                 num_splits=1,  # with more, only the first sequence's rows are written: pytorch/pytorch#194167
             )
-        return out
+        return cast(Tensor, out)
 
 
 def _find(capability: int) -> tuple[Source, Callable[..., Any]]:
