@@ -202,6 +202,8 @@ def _context(stated: int, settings: ModelSettings, pooling: Pooling, config: Eng
     wanted = config.max_model_len or stated
     longest = max(stated, scaled_context(settings.config.get_text_config()))
     longest = min(longest, pooling.max_length or longest)
+    if longest < 1:
+        raise ModelError(f"{settings.folder} states a context of {longest} tokens.")
     if config.max_model_len and wanted > longest:
         logger.warning("max_model_len is %d, but %s can serve only %d tokens.", wanted, settings.folder, longest)
     return min(wanted, longest)

@@ -56,6 +56,12 @@ def test_an_untied_model_that_was_stored_without_its_head_makes_embeddings(folde
         engine.add(greedy_request("b", (7,)))
 
 
+def test_a_context_of_no_tokens_is_refused(folder):
+    edit_json(folder / "config.json", max_position_embeddings=0, rope_parameters={"rope_theta": 1e4})
+    with pytest.raises(ModelError, match="states a context of 0 tokens"):
+        load(folder)
+
+
 def test_tekken_json_is_a_tokenizer(checkpoints, tmp_path):
     folder = shutil.copytree(checkpoints("mistral"), tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
     pieces, specials = [bytes([byte]) for byte in range(256)] + [b"he", b"ll", b"hell"], ["<unk>", "<s>", "</s>"]

@@ -34,7 +34,12 @@ class StoredTensor(NamedTuple):
 
     def read(self) -> Tensor:
         """[..., blocks in a row, bytes in a block]. Read, not mapped, since mapped pages would count as our memory."""
-        data = torch.from_numpy(np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset))
+        # NumPy would ask for huge pages in the heap, and those keep freed memory from going back to the system.
+        data = torch.empty(self.nbytes, dtype=torch.uint8)
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            if file.readinto(data.numpy().data) < self.nbytes:
+                raise ModelError(f"{self.path} was cut short while it was being read.")
         return data.view(*self.shape[:-1], -1, GGML_QUANT_SIZES[self.kind][1])
 
     def to_floats(self, blocks: Tensor) -> Tensor:
