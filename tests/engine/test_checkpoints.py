@@ -10,7 +10,7 @@ import transformers
 from huggingface_hub import RepoFile, constants
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
-from tests import tiny
+from tests import architectures, tiny
 from tests.engine.conftest import greedy_request, load, scores, scoring_request
 from tests.engine.test_models import edit_json, edit_weights, output_of
 from tokenloft_engine import ModelError, Request, RequestError
@@ -59,6 +59,14 @@ def test_an_untied_model_that_was_stored_without_its_head_makes_embeddings(folde
 def test_a_context_of_no_tokens_is_refused(folder):
     edit_json(folder / "config.json", max_position_embeddings=0, rope_parameters={"rope_theta": 1e4})
     with pytest.raises(ModelError, match="states a context of 0 tokens"):
+        load(folder)
+
+
+@pytest.mark.parametrize("chosen", [0, 99])
+def test_routing_to_no_expert_or_to_more_than_there_are_is_refused(tmp_path, chosen):
+    folder = architectures.save(tmp_path / "model", "mixtral")
+    edit_json(folder / "config.json", num_experts_per_tok=chosen)
+    with pytest.raises(ModelError, match=f"routes each token to {chosen} of"):
         load(folder)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tokenloft_engine.errors import ModelError
 from tokenloft_engine.models.batch import ForwardBatch
 from tokenloft_engine.models.capture import capturable
 from tokenloft_engine.models.layers import Layer, Linear
@@ -45,6 +46,8 @@ class ExpertShape:
 class MixtureOfExperts(Layer):
     def __init__(self, parts: LayerParts, shape: ExpertShape) -> None:
         super().__init__()
+        if not 1 <= shape.top_k <= shape.count:  # the kernels trust this
+            raise ModelError(f"The config routes each token to {shape.top_k} of {shape.count} experts.")
         self.backend, self.shape, self.activation = parts.backend, shape, parts.shape.activation
         names, hidden = (
             next((each for each in shape.layouts if _has(parts, each)), shape.layouts[0]),
