@@ -107,11 +107,11 @@ class CpuBackend(Backend):
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        x, out = _checked(x, matrix.inputs), self._output(len(x), matrix.outputs)
+        x, out = _checked(x, matrix.inputs), self._output(rows := x.shape[0], matrix.outputs)
         for part, target in matrix.targets(out) if isinstance(matrix, MixedMatrix) else [(matrix, out)]:
             assert isinstance(part, PanelMatrix)
             arguments = self._prepared(x, part), part.argument, 0, part.start, target, part.outputs
-            self._call(part.form.linear, len(x), _SPREAD, *arguments)
+            self._call(part.form.linear, rows, _SPREAD, *arguments)
         return out
 
     def _prepared(self, x: Tensor, matrix: PanelMatrix, top_k: int | None = None) -> Tensor:
@@ -254,7 +254,9 @@ class CpuBackend(Backend):
     def _operand(self, rows: int, width: int) -> Tensor:
         """For the rows that a product reads, which AMX does in whole tiles."""
         recording: Recording | None = getattr(self._local, "recording", None)
-        return (recording.buffer if recording else padded_activations)(rows + amx.SPARE_ROWS, width)[:rows]
+        if recording:
+            return recording.buffer(rows + amx.SPARE_ROWS, width)[:rows]
+        return padded_activations(rows, width, amx.SPARE_ROWS)
 
     def _call(self, kernel: Callable[..., None], rows: int, rows_per_part: int, *arguments: Argument) -> None:
         recording: Recording | None = getattr(self._local, "recording", None)

@@ -15,7 +15,7 @@ from tokenloft_kernels.backend import BackendError, Experts, Matrix, MixedMatrix
 from tokenloft_kernels.cpu import amx, experts, integers, matmul, short_floats
 from tokenloft_kernels.cpu.bits import HAS_PAIR_PRODUCTS
 from tokenloft_kernels.cpu.blocking import PANEL, Kernel, Panels
-from tokenloft_kernels.cpu.memory import HugePages, activations
+from tokenloft_kernels.cpu.memory import HugePages, activations, padded_activations
 from tokenloft_kernels.cpu.program import Packed, call_briefly, pack
 from tokenloft_kernels.formats import Fp8Weight, IntWeight, MixedWeight, Weight, concatenate, to_floats
 from tokenloft_kernels.quantize import quantized
@@ -150,7 +150,7 @@ def _agrees(name: str, weight: Weight, pack_form: Callable[..., Panels], *option
     """Compares a product with float64. Its rows are enough to reach every size of tile."""
     matrix = PanelMatrix.of(pack_form(weight, HugePages(), *options), None, *weight.shape)
     x, form = _sample()[:63].float(), matrix.form
-    prepared = activations(len(x) + amx.SPARE_ROWS, form.prepared_width(matrix.panels))
+    prepared = padded_activations(len(x), form.prepared_width(matrix.panels), amx.SPARE_ROWS)
     out = activations(len(x), matrix.outputs)
     call_briefly(form.prepare, len(x), x, matrix.argument, prepared, matrix.inputs)
     call_briefly(form.linear, len(x), prepared, matrix.argument, 0, matrix.start, out, matrix.outputs)

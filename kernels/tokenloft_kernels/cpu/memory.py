@@ -1,6 +1,7 @@
 """Allocation for the CPU kernels."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import weakref
@@ -58,11 +59,12 @@ def activations(rows: int, width: int, dtype: DTypeLike = np.float32) -> Tensor:
     return torch.from_numpy(np.empty((rows, width), dtype))
 
 
-def padded_activations(rows: int, width: int) -> Tensor:
-    """With rows laid out as a BufferPool's are."""
-    memory = np.empty(rows * _padded(width) + _LINE_WORDS, np.float32)
-    aligned = memory[-memory.ctypes.data % _CACHE_LINE // 4 :][: rows * _padded(width)]
-    return torch.from_numpy(aligned.reshape(rows, -1)[:, :width])
+def padded_activations(rows: int, width: int, spare_rows: int) -> Tensor:
+    """With rows laid out as a BufferPool's are, and followed by more that may be read."""
+    stride = 4 * _padded(width)
+    memory = np.empty((rows + spare_rows) * stride + _CACHE_LINE, np.uint8)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % _CACHE_LINE
+    return torch.from_numpy(np.ndarray((rows, width), np.float32, memory, start, (stride, 4)))
 
 
 def _padded(width: int) -> int:

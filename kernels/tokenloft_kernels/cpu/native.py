@@ -55,7 +55,7 @@ def _enter(arguments: Any, rows: int, part: int, parts: int) -> None:
     kernel(Share(rows, part, parts), *arguments[0])  # type: ignore[name-defined]  # noqa: F821
 
 
-@cache
+@cache  # which also keeps the code loaded
 def entry_point(kernel: Any, kinds: tuple[Any, ...]) -> Any:
     """`kernel` as a C function of (address of its packed arguments, rows, part, parts)."""
     # `kernel` is bound as a global: Numba's cache never hits for a closure over a compiled function.

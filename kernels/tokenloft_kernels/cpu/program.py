@@ -28,7 +28,11 @@ logger = logging.getLogger(__name__)
 
 
 class Packed(NamedTuple):
-    """An argument's Numba type, and its bytes as a kernel's entry point reads them."""
+    """An argument's kind, and its bytes as a kernel's entry point reads them.
+
+    A kind is `int`, `float`, a constant's value, a pointer's dtype, or a named tuple's class and its fields' kinds.
+    Numba's own types would do, but they are slow to hash, and a bridged model binds hundreds of calls in a step.
+    """
 
     kind: Any
     data: bytes
@@ -40,6 +44,7 @@ _CLAIMED, _DONE = 0, 1
 _SPINS_BEFORE_YIELD = 20_000
 _HOLDING_THE_GIL = ctypes.PYFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 3)
 _WORDS = PointerType("int64")
+_SCALARS = {int: numba.int64, float: numba.float64}
 
 
 class Program:
@@ -73,30 +78,37 @@ def call_briefly(kernel: Callable[..., None], rows: int, *arguments: Argument) -
 
 def _bind(kernel: Callable[..., None], arguments: Sequence[Argument]) -> tuple[int, bytes]:
     kinds, fields = zip(*map(pack, arguments), strict=True)
-    return entry_point(kernel, kinds).address, b"".join(fields)
+    return _address_of(kernel, kinds), b"".join(fields)
+
+
+@cache
+def _address_of(kernel: Callable[..., None], kinds: tuple[Any, ...]) -> int:
+    return int(entry_point(kernel, tuple(map(_numba_type, kinds))).address)
 
 
 def pack(argument: Argument) -> Packed:
     """For an argument of many calls, this can be done once. A named tuple reaches the kernel as one."""
-    if isinstance(argument, Packed):
+    if type(argument) is Packed:
         return argument
+    if isinstance(argument, int):
+        return Packed(int(argument) if isinstance(argument, Constant) else int, struct.pack("q", argument))
+    if isinstance(argument, float):
+        return Packed(float, struct.pack("d", argument))
     if isinstance(argument, tuple):
         kinds, fields = zip(*map(pack, argument), strict=True)
-        return Packed(numba.types.NamedTuple(kinds, type(argument)), b"".join(fields))
-    if isinstance(argument, int):
-        kind = numba.types.literal(int(argument)) if isinstance(argument, Constant) else numba.int64
-        return Packed(kind, struct.pack("q", argument))
-    if isinstance(argument, float):
-        return Packed(numba.float64, struct.pack("d", argument))
+        return Packed((type(argument), *kinds), b"".join(fields))
     if isinstance(argument, np.ndarray):
         stride = argument.strides[0] // argument.itemsize
-        return Packed(_pointer_to(argument.dtype), struct.pack("Qq", argument.ctypes.data, stride))
-    return Packed(_pointer_to(argument.dtype), struct.pack("Qq", argument.data_ptr(), argument.stride(0)))
+        return Packed(argument.dtype, struct.pack("Qq", argument.ctypes.data, stride))
+    return Packed(argument.dtype, struct.pack("Qq", argument.data_ptr(), argument.stride(0)))
 
 
-@cache
-def _pointer_to(dtype: torch.dtype | np.dtype[Any]) -> PointerType:
-    return PointerType(str(dtype).removeprefix("torch."))
+def _numba_type(kind: Any) -> Any:
+    if isinstance(kind, tuple):
+        return numba.types.NamedTuple(tuple(map(_numba_type, kind[1:])), kind[0])
+    if isinstance(kind, int):
+        return numba.types.literal(kind)
+    return _SCALARS[kind] if kind in _SCALARS else PointerType(str(kind).removeprefix("torch."))
 
 
 @native
