@@ -8,6 +8,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 from tokenloft_engine.errors import RequestError
 from tokenloft_engine.text.argument_grammar import ArgumentGrammar
 from tokenloft_engine.text.constraints import Constraint
+from tokenloft_engine.text.grammar_limits import lark_problem
 from tokenloft_engine.text.lark import ANY_TEXT, LarkWriter, pattern
 from tokenloft_engine.text.lark_regex import lark_to_regex
 from tokenloft_engine.text.reply import ReplyFormat
@@ -60,9 +61,12 @@ def _answer(lark: LarkWriter, constraint: Constraint) -> str:
 
 def _as_lark(grammar: str) -> str:
     try:
-        return any_to_lark(grammar)
+        lark = any_to_lark(grammar)
     except Exception as error:  # the converter raises plain exceptions
         raise ValueError(f"it is neither Lark nor GBNF: {error}") from None
+    if problem := lark_problem(lark):
+        raise ValueError(problem)
+    return lark
 
 
 class _CallGrammar:

@@ -12,6 +12,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
 
+from tokenloft_engine.text.grammar_limits import schema_problem
 from tokenloft_engine.text.tools import ENFORCED_FORMATS, Schema
 
 MAX_PROBES = 500  # trial compilations of one schema's patterns
@@ -162,6 +163,9 @@ def _with_usable_pattern(schema: Schema, probes: Iterator[int], strict: bool) ->
 def _structure(schema: Schema) -> Schema:
     """Only what says which values go where. A type that JSON does not have, such as "str", allows any value."""
     kept = {key: value for key, value in schema.items() if key in _STRUCTURE}
+    for key in "enum", "const":
+        if schema_problem({key: kept.get(key)}):
+            del kept[key]
     kinds = kept.get("type", [])
     if not all(kind in _TYPES for kind in (kinds if isinstance(kinds, list) else [kinds])):
         del kept["type"]
@@ -188,7 +192,7 @@ def _allows_other_names(pattern: str, names: Schema) -> bool:
 
 
 def _error(schema: Schema, lenient: bool = False) -> str:
-    return LLMatcher.validate_grammar(_grammar(schema, lenient))
+    return schema_problem(schema) or LLMatcher.validate_grammar(_grammar(schema, lenient))
 
 
 def _grammar(schema: Schema, lenient: bool = False) -> str:
