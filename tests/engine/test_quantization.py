@@ -31,6 +31,7 @@ sugar. The same openings let water escape, so on a hot, dry afternoon many plant
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("quantization", "tolerance"), [(None, 0.005), ("int8", 0.01), ("int4", 0.3)])
 def test_perplexity_stays_close_to_float32s(quantization, tolerance):
     engine = load(tiny.SMOL, dtype="auto", quantization=quantization)

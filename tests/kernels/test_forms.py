@@ -50,6 +50,7 @@ def test_a_form_keeps_its_values_and_multiplies_rounded_rows_by_them(form):
     assert torch.equal(out[:9], torch.cat([backend.linear(row[None], matrix) for row in x[:9]]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["4 bits with two levels", "levels, reordered", "fp8 by block"])
 def test_float32_rounds_no_activation(form):
     (weight, values), backend = random_weight(form, OUTPUTS, INPUTS), CpuBackend(torch.float32)
@@ -149,6 +150,7 @@ def test_an_adapter_is_kept_in_bfloat16_beside_matrices_that_round_to_it():
     assert relative_error(out, x.double() @ down.bfloat16().double().T @ up.bfloat16().double().T) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["4 bits", "fp8 by block"])
 def test_quantized_experts(form):
     assert relative_error(*mixture_and_expected(CpuBackend(threads=2, products=Products.BFLOAT16), form)) < 0.03

@@ -31,9 +31,10 @@ class OnePartAtATime(CpuBackend):
         parts, counts = min(PARTS, -(-rows // rows_per_part)) if rows_per_part else PARTS, []
         function, packed = program._bind(kernel, arguments)
         for part in range(parts):
-            before = [buffer.clone() for buffer in self.buffers]
+            before = [buffer.view(torch.int32).clone() for buffer in self.buffers]
             program._HOLDING_THE_GIL(function)(packed, rows, part, parts)
-            counts.append(sum(int((new != old).sum()) for new, old in zip(self.buffers, before, strict=True)))
+            after = [buffer.view(torch.int32) for buffer in self.buffers]  # as bits, since padding may hold a NaN
+            counts.append(sum(int((new != old).sum()) for new, old in zip(after, before, strict=True)))
         self.shares.setdefault(kernel, counts)
 
 

@@ -68,7 +68,7 @@ def test_no_list_filter_count_or_autocomplete_tells_of_another_project(member, o
     for url in urls:
         page = member.get(url, follow=True)
         assert page.status_code < 500
-        assert not re.search("foreign|7,?000|14,?000", re.sub(r'value="\w{64}"', "", text_of(page))), url
+        assert not re.search(r"foreign|\b(7|14),?000\b", text_of(page)), url  # not within a time or an id
     assert member.get(KEYS).context["cl"].full_result_count == 1
     assert [each["text"] for each in member.get(AUTOCOMPLETE.format("apikey", "project")).json()["results"]] == ["team"]
 
