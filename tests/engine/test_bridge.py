@@ -71,7 +71,7 @@ def test_a_hybrid_survives_preemption_and_text_that_invites_drafts(saved, model_
     deltas = []
     for request in requests:  # the later ones take the pages of those in the background
         engine.add(request)
-        deltas += [delta for _ in range(15) for delta in engine.step()]
+        deltas += [delta for _ in range(8) for delta in engine.step()]
     while engine.busy:
         deltas += engine.step()
     outputs = [merge(delta for delta in deltas if delta.request_id == request.id) for request in requests]

@@ -71,13 +71,13 @@ def test_one_streams_adapter():
     assert_even(backend.shares[lora.expand])
 
 
-@pytest.mark.parametrize(("start", "tokens"), [(2047, 1), (0, 128)])
+@pytest.mark.parametrize(("start", "tokens"), [(2047, 1), (0, PROMPT)])
 def test_attention_for_one_stream_and_for_a_prompt(start, tokens):
     backend = OnePartAtATime(storage=torch.float32)
     pages = 2048 // backend.page_size
     cache, metadata = (
         backend.allocate_cache(pages, SPEC),
-        AttentionMetadata(128, 1, 2048, backend.page_size, backend.device),
+        AttentionMetadata(PROMPT, 1, 2048, backend.page_size, backend.device),
     )
     metadata.fill([Span([0] * tokens, start, range(pages))])
     backend.attend(torch.randn(tokens, 48 * 128), cache, SPEC, metadata)
