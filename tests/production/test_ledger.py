@@ -1,5 +1,6 @@
 """A project's lock is its own, and alerts go out once: on PostgreSQL, Redis and two replicas."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -21,6 +22,7 @@ pytestmark = pytest.mark.slow
 LIMITS = dict.fromkeys(("requests_per_minute", "tokens_per_minute", "concurrent_requests", "tokens_per_day"), 10**6)
 TIMEOUT_SECONDS = 5
 LOCK = "SELECT FROM tenants_project WHERE id = ANY(%s) FOR NO KEY UPDATE"
+HOLDER = "SELECT pid FROM tenants_project p JOIN pg_stat_activity a ON a.backend_xid = p.xmax WHERE p.id = %s"
 
 
 @pytest.fixture(scope="module")
@@ -81,12 +83,13 @@ def test_a_replica_that_freezes_with_the_lock_holds_up_only_that_project_and_not
         if takes_lock(data, project):
             pair.wire.before_sending = lambda data: None
             process.suspend()
+            os.waitpid(process.pid, os.WUNTRACED)  # its threads run on for a moment after the signal
 
     pair.wire.before_sending = freeze_once
     with ThreadPoolExecutor() as clients, ExitStack() as frozen:
         frozen.callback(process.resume)
         unlucky = clients.submit(pair.two.ask, key)
-        eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+        eventually(lambda: query(pair.url, HOLDER, project))
         waiting = clients.submit(pair.one.ask, key)
         accepted(pair.one.ask(other))
         accepted(waiting.result())
