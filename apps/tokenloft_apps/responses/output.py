@@ -123,7 +123,7 @@ class Output:
         return taken
 
     def _described(self, entries: list[TokenLogprob]) -> Json:
-        return {"logprobs": self._logprob_writer.for_chat(entries)["content"]} if self._kind == "message" else {}
+        return {"logprobs": list(map(self._logprob_writer.described, entries))} if self._kind == "message" else {}
 
     def _part(self) -> Json:
         return output_text("") if self._kind == "message" else {"type": "reasoning_text", "text": ""}

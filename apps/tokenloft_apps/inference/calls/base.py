@@ -12,7 +12,7 @@ from tokenloft_apps.inference.images import RequestImages
 from tokenloft_apps.inference.targets import Target
 from tokenloft_apps.inference.wire.generation import GenerationBody
 from tokenloft_apps.inference.wire.lines import encode_line, encode_lines
-from tokenloft_apps.inference.wire.logprobs import LogprobWriter
+from tokenloft_apps.inference.wire.logprobs import LogprobWriter, encoded_entries
 from tokenloft_apps.inference.wire.prompts import PromptBody
 from tokenloft_apps.registry.runtime import get_runtime
 from tokenloft_apps.tenants.caller import Caller
@@ -173,7 +173,7 @@ class GenerationCall(StreamingCall):
         if self._logprob_writer is None:
             as_ids = self.body.return_tokens_as_token_ids
             as_ids = get_runtime().options.return_tokens_as_token_ids if as_ids is None else as_ids
-            self._logprob_writer = LogprobWriter(self.target.base.engine.tokenizer, as_ids)
+            self._logprob_writer = LogprobWriter(self.target.base.engine.tokenizer, as_ids, encoded_entries)
         return self._logprob_writer
 
     @abstractmethod

@@ -1,8 +1,10 @@
 """Logprobs in the formats of completions and of chat."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from tokenloft_engine import TokenLogprob
 
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
 class LogprobWriter:
     tokenizer: "Tokenizer"
     as_ids: bool
+    as_list: Callable[[Iterable[Any]], list[Any]] = list  # collects the tokens' entries
     # A long reply names the same tokens again and again, and its entries share these objects.
     _spellings: dict[int, tuple[str, list[int]]] = field(default_factory=dict)
 
@@ -21,24 +24,25 @@ class LogprobWriter:
         return {
             "tokens": [self._spelled(entry.token_id)[0] for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [self._top_and_chosen(entry) for entry in entries],
+            "top_logprobs": self.as_list(map(self._top_and_chosen, entries)),
             "text_offset": [entry.offset for entry in entries],
         }
 
     def for_chat(self, entries: Sequence[TokenLogprob]) -> dict[str, Any]:
-        def described(token: int, logprob: float | None) -> dict[str, Any]:
-            name, spelling = self._spelled(token)
-            return {"token": name, "logprob": logprob, "bytes": spelling}
+        return {"content": self.as_list(map(self.described, entries)), "refusal": None}
 
-        content = [
-            described(entry.token_id, entry.logprob) | {"top_logprobs": [described(*best) for best in entry.top]}
-            for entry in entries
-        ]
-        return {"content": content, "refusal": None}
+    def described(self, entry: TokenLogprob) -> dict[str, Any]:
+        """A token with its alternatives, as chat and Responses write it."""
+        best = [self._described(*each) for each in entry.top]
+        return self._described(entry.token_id, entry.logprob) | {"top_logprobs": best}
 
-    def for_prompt(self, entries: Sequence[TokenLogprob]) -> list[dict[int, Any] | None]:
+    def for_prompt(self, entries: Sequence[TokenLogprob]) -> list[Any]:
         """vLLM's `prompt_logprobs`: for each token but the first, itself and the best alternatives, by id."""
-        return [None if entry.logprob is None else self._ranked(entry) for entry in entries]
+        return self.as_list(None if entry.logprob is None else self._ranked(entry) for entry in entries)
+
+    def _described(self, token: int, logprob: float | None) -> dict[str, Any]:
+        name, spelling = self._spelled(token)
+        return {"token": name, "logprob": logprob, "bytes": spelling}
 
     def _ranked(self, entry: TokenLogprob) -> dict[int, Any]:
         ranked = [(entry.token_id, entry.logprob, entry.rank)]
@@ -70,3 +74,8 @@ class LogprobWriter:
             return spelling.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+
+def encoded_entries(entries: Iterable[object]) -> list[msgspec.Raw]:
+    """One by one, because a single call for a long text's alternatives would keep the GIL from the engine's steps."""
+    return [msgspec.Raw(msgspec.json.encode(entry)) for entry in entries]
