@@ -10,6 +10,7 @@ or on a failure. The refusal `queue_full`, a 503 that only the flooding project 
 import argparse
 import json
 import multiprocessing
+import os
 import random
 import sys
 import tempfile
@@ -134,6 +135,7 @@ class Draws:
 
 def keep_asking(url, key, seed, context, deadline):
     """In a process of its own, so that building a request never holds up the reading of the stream."""
+    os.nice(19)  # real clients do not take the server's cores
     draws, endings = Draws(seed, context), Counter()
     with httpx.Client(base_url=url, headers=bearer(key), timeout=PATIENCE_SECONDS, trust_env=False) as http:
         while time.time() < deadline:
