@@ -74,6 +74,7 @@ class Delta:
     cached_tokens: int | None = None  # of the prompt; None if the engine never began on it
     prompt_logprobs: tuple[TokenLogprob, ...] = ()  # in the first delta, if asked for; the choices share one tuple
     scheduled_at: float | None = field(default=None, compare=False)  # time.monotonic() when it first left the queue
+    is_request_error: bool = False  # the request's own options caused `error`, so trying it again would not help
 
     @classmethod
     def sparse(cls, **given: object) -> "Delta":

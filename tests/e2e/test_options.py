@@ -144,3 +144,10 @@ def test_an_open_thought_goes_on_under_a_grammar_and_can_be_left_out(smol):
     message = answer(smol, **begun, guided_choice=["yes"], max_tokens=1)["message"]
     assert (message["reasoning_content"], message["content"]) == ("three", "")
     assert "reasoning_content" not in answer(smol, **begun, include_reasoning=False, max_tokens=1)["message"]
+
+
+def test_options_that_rule_out_every_token_are_the_callers_error(smol):
+    body = {"model": "m", "prompt": "the owl", "guided_regex": "a+", "allowed_token_ids": [1]}
+    reply = smol.request("POST", "/v1/completions", json=body)
+    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "generation_failed")
+    assert "allowed_token_ids" in reply.json()["error"]["message"]

@@ -82,6 +82,7 @@ def test_a_request_that_breaks_the_model_ends_alone(engine, llama, monkeypatch):
     outputs = engine.generate(greedy_request(index, prompt) for index, prompt in enumerate(prompts))
     failed = outputs.pop(1)
     assert (failed.finish_reason, "MemoryError" in failed.error, "secret" in failed.error) == ("error", True, False)
+    assert not failed.is_request_error
     assert tokens_of(outputs) == [tiny.greedy(llama, prompt, 8) for prompt in prompts if prompt[0] != 13]
 
 

@@ -61,8 +61,7 @@ class Run:
             if self._failed:
                 if sound := [(index, replace(delta, finish_reason=None)) for index, delta in deltas if delta.token_ids]:
                     yield sound  # they are billed, so a stream gets them
-                failure = next(delta.error for _, delta in deltas if delta.error is not None)
-                error = ApiError(500, failure, code="generation_failed") if get_runtime().alive else engine_stopped()
+                error = _error_of(next(delta for _, delta in deltas if delta.error is not None))
                 self._code = error.code
                 raise error
             self.stopwatch.output(steps=len(deltas) // running or 1)
@@ -141,6 +140,12 @@ class Run:
 
 def engine_stopped() -> ApiError:
     return unavailable("The engine stopped before this request could finish.", "engine_stopped")
+
+
+def _error_of(failed: Delta) -> ApiError:
+    if not get_runtime().alive:
+        return engine_stopped()
+    return ApiError(400 if failed.is_request_error else 500, str(failed.error), code="generation_failed")
 
 
 def _as_cut(delta: Delta) -> Delta:

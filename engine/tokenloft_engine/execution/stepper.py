@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 from operator import attrgetter
 
-from tokenloft_engine.errors import AdapterError, EngineStoppedError, RequestError
+from tokenloft_engine.errors import AdapterError, EngineStoppedError, ModelError, RequestError
 from tokenloft_engine.execution.choices import ScoredPrompt
 from tokenloft_engine.execution.executor import Executor
 from tokenloft_engine.execution.generation import Generation
@@ -17,6 +17,12 @@ from tokenloft_engine.scheduling.scheduler import Scheduler
 from tokenloft_engine.scheduling.sequence import Chunk
 
 logger = logging.getLogger(__name__)
+
+_NOT_FINITE = "No token is possible: the model's output is not finite."
+_ALL_RULED_OUT = (
+    "No token is possible: all are ruled out by the request's grammar, allowed_token_ids, bad_words or min_tokens, "
+    "or the model's output is not finite."
+)
 _ADAPTER_SLOT = attrgetter("sequence.adapter_slot")
 
 
@@ -164,7 +170,7 @@ class Stepper:
         for ahead in range(entry.samples):
             token, logprob = step.sampled[entry.first_logits + ahead]
             if token == NO_TOKEN:
-                raise RequestError("No token is possible: all are ruled out, or the model's output is not finite.")
+                raise RequestError(_ALL_RULED_OUT) if generation.sampler.restricts else ModelError(_NOT_FINITE)
             self.report(generation, delta := generation.add_token(token, logprob))
             if ahead == len(chunk.draft) or delta.finish_reason or token != chunk.draft[ahead]:
                 return
@@ -182,8 +188,9 @@ class Stepper:
 
     def _fail(self, generation: Generation, error: BaseException) -> None:
         message = str(error)
-        if not isinstance(error, RequestError | AdapterError):
+        if not isinstance(error, RequestError | AdapterError | ModelError):
             logger.error("Request %s failed", generation.request.id, exc_info=error)
             check_device(self._runner.model.backend.device)
             message = f"The model failed on this request ({type(error).__name__}). The server's log has the details."
-        self.report(generation, generation.finish("error", message))
+        delta = generation.finish("error", message)
+        self.report(generation, replace(delta, is_request_error=isinstance(error, RequestError)))

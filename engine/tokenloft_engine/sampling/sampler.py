@@ -29,8 +29,8 @@ class Sampler:
         # A step looks no further at a row for which these are false.
         self.counts_output = bool(params.presence_penalty or params.frequency_penalty)
         penalizes = self.counts_output or params.repetition_penalty != 1 or params.dry_multiplier
-        restricts = self.guide or params.allowed_token_ids or params.bad_words or params.min_tokens
-        self.adjusts = bool(penalizes or restricts or params.logit_bias)
+        self.restricts = bool(self.guide or params.allowed_token_ids or params.bad_words or params.min_tokens)
+        self.adjusts = bool(penalizes or self.restricts or params.logit_bias)
         cuts = params.top_a or params.eta_cutoff or params.epsilon_cutoff or params.xtc_probability
         self.filters = bool(cuts or params.tfs < 1 or params.typical_p < 1)
         self.is_random = params.temperature >= COLDEST or params.dynatemp_max > 0
