@@ -228,6 +228,7 @@ def soak(folder, seconds, stack):
     for name in ("seer", "ranker"):
         body = {"name": name, "source": str(folder / name)}
         accepted(survivor.request("POST", "/v1/organization/models", ADMIN_KEY, json=body))
+    accepted(survivor.request("POST", "/v1/organization/models/m", ADMIN_KEY, json={"trainable": True}))
     for replica in (survivor, victim):
         eventually(lambda each=replica: len(accepted(each.request("GET", "/v1/models"))["data"]) == 3, 300)
     keys = [survivor.new_project(limits=limits)[1] for limits in TENANTS]
