@@ -3,7 +3,9 @@
 import json
 import signal
 import sqlite3
+import sys
 from contextlib import closing
+from functools import partial
 from http.client import HTTPConnection
 
 import pytest
@@ -209,3 +211,19 @@ def test_each_line_is_answered_and_billed_once_across_a_kill_a_drain_and_replica
         requests, *billed = third.billed(key)
         assert (requests, sum(billed)) == (2 * 30, 2 * tokens)
         assert {total for (total,) in query(third, "SELECT tokens FROM usage_tally")} == {2 * tokens, 30 * 10}
+
+
+@pytest.mark.slow
+def test_a_line_is_not_refused_for_a_model_that_another_replica_has_just_loaded(tmp_path, checkpoints):
+    never_polling = (
+        "from tokenloft.cli import main; from django.core.management.base import BaseCommand\n"
+        "def execute(*args, real=BaseCommand.execute, **options):\n"
+        "    from tokenloft_apps.operations import reporter; from tokenloft_apps.registry import supervisor\n"
+        "    reporter.REPORT_SECONDS = supervisor.POLL_SECONDS = 3600\n"
+        "    return real(*args, **options)\n"
+        "BaseCommand.execute = execute; main()"
+    )
+    extra = str(checkpoints("gpt2"))
+    replica = partial(serve, tmp_path, checkpoints("llama"), *FLAGS, program=[sys.executable, "-c", never_polling])
+    with replica() as first, replica("--model", extra):
+        assert not finish(first, KEY, start(first, KEY, [SHORT | {"model": extra}] * 300))[2]

@@ -79,6 +79,10 @@ class BatchDispatcher:
     async def _feed(self, batch: RunningBatch) -> None:
         running: set[asyncio.Task[None]] = set()
         try:
+            if loader := self._runtime.loader:
+                # A 404 is a line's final answer, so it must not come from a catalog that is older than the batch.
+                with suppress(Error):
+                    await loader.converge()
             while self._runtime.is_serving:
                 async with self._turns[batch.caller.project_id]:
                     await self._capacity.acquire()

@@ -2,6 +2,7 @@
 
 import secrets
 import socket
+from collections.abc import Mapping
 from datetime import timedelta
 
 from django.conf import settings
@@ -10,6 +11,7 @@ from django.utils import timezone
 from tokenloft_apps import __version__
 from tokenloft_apps.registry.catalog import Peer
 from tokenloft_apps.registry.models import Replica
+from tokenloft_apps.registry.statuses import ModelStatus
 
 SERVER_ID = secrets.token_hex(16)  # the id of this process's Replica, by which the ledger knows its open entries
 
@@ -27,6 +29,11 @@ def peers() -> tuple[Peer, ...]:
         for each in alive()
         if each.id != SERVER_ID
     )
+
+
+def store_statuses(statuses: Mapping[str, ModelStatus]) -> None:
+    """Other replicas know of a model that only this one's flags give from these."""
+    Replica.objects.filter(id=SERVER_ID).update(models=dict(statuses))
 
 
 def renew_lease(server_id: str) -> None:

@@ -59,6 +59,9 @@ class Loader(Protocol):
 
     async def load_on_demand(self, name: str) -> LoadedModel: ...
 
+    async def converge(self) -> None:
+        """Reads the models and the other replicas now, without waiting for the next poll."""
+
 
 class Runtime:
     """Its collections are replaced, never changed, because other threads read them."""
