@@ -81,8 +81,7 @@ class BatchDispatcher:
         try:
             if loader := self._runtime.loader:
                 # A 404 is a line's final answer, so it must not come from a catalog that is older than the batch.
-                with suppress(Error):
-                    await loader.converge()
+                await loader.poll()
             while self._runtime.is_serving:
                 async with self._turns[batch.caller.project_id]:
                     await self._capacity.acquire()

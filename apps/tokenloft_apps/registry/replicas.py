@@ -32,7 +32,7 @@ def peers() -> tuple[Peer, ...]:
 
 
 def store_statuses(statuses: Mapping[str, ModelStatus]) -> None:
-    """Other replicas know of a model that only this one's flags give from these."""
+    """Other replicas read these to learn of the models that only this replica's flags name."""
     Replica.objects.filter(id=SERVER_ID).update(models=dict(statuses))
 
 

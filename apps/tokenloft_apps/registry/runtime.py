@@ -59,8 +59,8 @@ class Loader(Protocol):
 
     async def load_on_demand(self, name: str) -> LoadedModel: ...
 
-    async def converge(self) -> None:
-        """Reads the models and the other replicas now, without waiting for the next poll."""
+    async def poll(self) -> None:
+        """Reads the models and the other replicas now. A failure is logged, and leaves the catalog as it was."""
 
 
 class Runtime:

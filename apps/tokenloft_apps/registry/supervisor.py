@@ -47,7 +47,7 @@ class Supervisor:
         starts anyway, so that the setting can be corrected on the dashboard.
         """
         self.event_loop = asyncio.get_running_loop()
-        await self.converge()
+        await self._converge()
         self._poller = asyncio.create_task(self._keep_converging())
         self._runtime.loader = self
         models_changed.connect(self._catch_up)
@@ -91,22 +91,25 @@ class Supervisor:
             with suppress(ValueError):  # the pool has removed a waiter that it has answered
                 state.waiters.remove(waiter)
 
+    async def poll(self) -> None:
+        try:
+            await self._converge()
+        except Error as error:  # the models stay as they are, and the heartbeat reports the outage
+            logger.debug("Cannot read the desired models: %r", error)
+        except Exception:
+            logger.exception("Cannot apply the desired models")
+
     def _catch_up(self, **signal: object) -> None:
         """Runs on the thread that committed a change. Once it returns, the change holds in this process."""
         with suppress(TimeoutError, Error):  # then the next poll brings it
-            asyncio.run_coroutine_threadsafe(self.converge(), self.event_loop).result(timeout=5)
+            asyncio.run_coroutine_threadsafe(self._converge(), self.event_loop).result(timeout=5)
 
     async def _keep_converging(self) -> None:
         while True:
             await asyncio.sleep(POLL_SECONDS)
-            try:
-                await self.converge()
-            except Error as error:  # the models stay as they are, and the heartbeat reports the outage
-                logger.debug("Cannot read the desired models: %r", error)
-            except Exception:
-                logger.exception("Cannot apply the desired models")
+            await self.poll()
 
-    async def converge(self) -> None:
+    async def _converge(self) -> None:
         async with self._converging:
             rows, self._peers = await database.read(_read_models_and_peers)
             flag_order = {model.names[0]: place for place, model in enumerate(self._config.flag_models)}

@@ -191,7 +191,7 @@ class GenerationCall(StreamingCall):
 
     def reply(self, outputs: Sequence[Delta], usage: Usage) -> Json:
         # Each choice is encoded at once, so that the objects of only one's logprobs exist at a time.
-        choices = [msgspec.Raw(msgspec.json.encode(self._whole_choice(*pair))) for pair in enumerate(outputs)]
+        choices = encoded_entries(self._whole_choice(*pair) for pair in enumerate(outputs))
         reply = self._envelope(self.whole_object, choices) | {"usage": usage.json()}
         return reply if self.takes_many_prompts else reply | self._about_prompt(0, outputs[0])
 
